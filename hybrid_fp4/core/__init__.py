@@ -1,0 +1,1 @@
+"""What every back end shares: formats, operands, problems, targets and the reference."""

@@ -1,0 +1,25 @@
+"""The library's one exception, and the wording of its argument errors."""
+
+import torch
+
+
+class UnsupportedError(RuntimeError):
+    """The arguments are well formed, but the chosen back end cannot run them here."""
+
+
+def describe(value: object) -> str:
+    """What came, for the end of an error message."""
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    return type(value).__name__
+
+
+def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(value, torch.Tensor) or value.dtype not in dtypes:
+        expected = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must be a tensor of {expected}, got {describe(value)}")
+
+
+def require_device(name: str, actual: torch.device, other: str, expected: torch.device) -> None:
+    if actual != expected:
+        raise ValueError(f"{name} must be on {expected}, like {other}, got {actual}")

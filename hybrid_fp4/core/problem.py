@@ -1,0 +1,65 @@
+"""What is to be computed, without the data: the key of every plan."""
+
+from typing import NamedTuple
+
+Shape = tuple[int, int, int]
+"""M, N, K."""
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+A_FORMATS = ("fp4", "fp16", "bf16")
+FORMS = ("dense", "list", "experts")
+
+MAX_DIMENSION = 1 << 30
+"""Bounds N, K and all rows together, so that kernels may index them with 32 bits."""
+
+
+class Problem(NamedTuple):
+    """A product with no zero dimension. `form` says how rows of `a` meet weights:
+
+    - "dense": `count` matrices on both sides, all of the one shape;
+    - "list": one pair of matrices for each of `shapes`;
+    - "experts": M rows in all, which device offsets share out among `count` weight matrices.
+    """
+
+    form: str
+    shapes: tuple[Shape, ...]
+    count: int = 1  # type: ignore[assignment]
+    activation: str | None = None
+    """The gate of a dual product; None for a plain one."""
+    a_format: str = "fp4"
+    out_format: str = "bf16"
+    a_row_gap: int = 0
+    """Unused rows of `a.data` after each matrix of a stack."""
+
+    @property
+    def dual(self) -> bool:
+        return self.activation is not None
+
+    @property
+    def op(self) -> str:
+        """The public function that poses this problem."""
+        name = "dual_gemm" if self.dual else "gemm"
+        return name if self.form == "dense" else f"grouped_{name}"
+
+    @property
+    def batches(self) -> int:
+        """Matrices in `a` and in the output."""
+        return self.count if self.form == "dense" else 1
+
+    @property
+    def flops(self) -> int:
+        return 2 * (1 + self.dual) * self.batches * sum(m * n * k for m, n, k in self.shapes)
+
+    def __str__(self) -> str:
+        """The op and sizes, such as `gemm 128x7168x2048` or `grouped_gemm [8,24]x512x256`."""
+        sizes = "x".join(
+            str(column[0]) if len(set(column)) == 1 else f"[{','.join(map(str, column))}]"
+            for column in zip(*self.shapes, strict=True)
+        )
+        if self.form == "experts":
+            sizes += f" E={self.count}"
+        elif self.form == "list" and len(set(self.shapes)) == 1:
+            sizes += f" G={len(self.shapes)}"
+        elif self.count > 1:
+            sizes += f" L={self.count}"
+        return f"{self.op} {sizes}"

@@ -1,0 +1,51 @@
+"""The reference quantizer: ModelOpt's recipe, bit for bit, on any device.
+
+Every divisor is a tensor, because torch multiplies by the reciprocal of a Python number.
+"""
+
+import torch
+
+from hybrid_fp4.core.formats import BLOCK, E2M1_MAX, E4M3_MAX, E4M3_SMALLEST, encode_e2m1
+from hybrid_fp4.core.tensor import NVFP4Tensor, row_slices
+
+_NAN_BYTE = 0x7F
+
+
+def quantize(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
+    """Quantize a checked [rows, K] or [L, rows, K] tensor, a few rows at a time."""
+    stack = x if x.dim() == 3 else x.unsqueeze(0)
+    count, rows, k = stack.shape
+    if global_scale is None:
+        global_scale = _fit_global_scales(stack).reshape(x.shape[:-2])
+    data = x.new_empty((count, rows, k // 2), dtype=torch.uint8)
+    scales = x.new_empty((count, rows, k // BLOCK), dtype=torch.uint8)
+    for index, scale in enumerate(global_scale.expand(count)):
+        for part in row_slices(0, rows, k):
+            data[index, part], scales[index, part] = _quantize_rows(stack[index, part], scale)
+    if x.dim() == 2:
+        data, scales = data[0], scales[0]
+    return NVFP4Tensor.from_rowmajor(data, scales, global_scale)
+
+
+def _fit_global_scales(stack: torch.Tensor) -> torch.Tensor:
+    """One per matrix, from its finite values, so that a NaN spoils only its own block."""
+    count, rows, k = stack.shape
+    amax = stack.new_zeros(count, dtype=torch.float32)
+    for index in range(count if k else 0):
+        for part in row_slices(0, rows, k):
+            finite = stack[index, part].float().abs().nan_to_num(nan=0.0, posinf=0.0)
+            amax[index] = torch.maximum(amax[index], finite.amax())
+    scale = amax / torch.full_like(amax, E2M1_MAX * E4M3_MAX)
+    return torch.where(scale == 0, 1.0, scale)
+
+
+def _quantize_rows(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    blocks = x.float().unflatten(1, (x.shape[1] // BLOCK, BLOCK))
+    magnitude = blocks.abs()
+    amax = magnitude.amax(dim=-1, keepdim=True)
+    wanted = amax / (E2M1_MAX * global_scale)
+    wanted = torch.where((wanted == 0) | (amax == 0), 1.0, wanted)
+    rounded = wanted.clamp(E4M3_SMALLEST, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = torch.where(amax.isfinite() & ~wanted.isnan(), rounded, _NAN_BYTE)
+    step = scales.view(torch.float8_e4m3fn).float() * global_scale
+    return encode_e2m1(magnitude / step, blocks < 0).flatten(1), scales.squeeze(-1)

@@ -1,0 +1,69 @@
+"""The GPU that a plan is made for, present or not."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    capability: int
+    """90 for sm_90; 0 for a device that is no NVIDIA GPU."""
+    sms: int
+    shared_bytes: int
+    """The most shared memory that one block may ask for."""
+    name: str = ""
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability}" if self.capability else "cpu"
+
+    @property
+    def has_fp4_cores(self) -> bool:
+        return self.capability in (100, 103, 120)
+
+
+CPU = Target(0, 0, 0)
+
+ARCHITECTURES = {
+    target.arch: target
+    for target in (
+        Target(80, 108, 166_912),
+        Target(86, 84, 101_376),
+        Target(89, 128, 101_376),
+        Target(90, 132, 232_448),
+        Target(100, 148, 232_448),
+        Target(103, 148, 232_448),
+        Target(120, 170, 101_376),
+    )
+}
+"""A typical card of each architecture, for planning and compiling with no GPU."""
+
+
+def target_for_arch(arch: str) -> Target:
+    if arch == "cpu":
+        return CPU
+    target = ARCHITECTURES.get(arch.removesuffix("a")) if isinstance(arch, str) else None
+    if target is None:
+        raise ValueError(f"arch must be one of {', '.join(ARCHITECTURES)} or cpu, got {arch!r}")
+    return target
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    """The target of a tensor's device, whose index is explicit."""
+    if device.type != "cuda" or torch.version.hip:
+        return CPU
+    card = torch.cuda.get_device_properties(device)
+    return Target(
+        card.major * 10 + card.minor,
+        card.multi_processor_count,
+        card.shared_memory_per_block_optin,
+        card.name,
+    )
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

@@ -1,0 +1,166 @@
+"""The operand type."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from hybrid_fp4.core import scale_layout
+from hybrid_fp4.core.errors import describe, require_device, require_tensor
+from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES, decode_e2m1
+from hybrid_fp4.core.scale_layout import ATOM_ROWS, SCALE_DTYPES, blocked_size
+
+GlobalScale = torch.Tensor | float | None
+
+_SLICE_VALUES = 1 << 22
+_FP32_MAX = torch.finfo(torch.float32).max
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class NVFP4Tensor:
+    """A matrix [rows, K] or a stack [L, rows, K] of `code * block scale * global_scale`.
+
+    Make one with `quantize`, `from_rowmajor` or `from_blocked`.
+    """
+
+    data: torch.Tensor
+    """uint8 [..., rows, K/2]."""
+    scales: torch.Tensor
+    """e4m3 [..., bytes], in 128x4 order."""
+    global_scale: torch.Tensor
+    """fp32 [], or [L] for one per matrix."""
+    shape: torch.Size = field(init=False)
+    device: torch.device = field(init=False)
+
+    def __post_init__(self) -> None:
+        require_tensor("data", self.data, (torch.uint8,))
+        require_tensor("scales", self.scales, (torch.float8_e4m3fn,))
+        require_tensor("global_scale", self.global_scale, (torch.float32,))
+        *stack, rows, k = shape = _logical_shape(self.data)
+        device = self.data.device
+        require_device("scales", self.scales.device, "data", device)
+        require_device("global_scale", self.global_scale.device, "data", device)
+        expected = [*stack, blocked_size(rows, k // BLOCK)]
+        if list(self.scales.shape) != expected:
+            raise ValueError(f"scales must be {expected}, got {describe(self.scales)}")
+        if list(self.global_scale.shape) not in ([], stack):
+            raise ValueError(f"global_scale must be [] or [L], got {describe(self.global_scale)}")
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "device", device)
+
+    @classmethod
+    def from_rowmajor(
+        cls, data: torch.Tensor, scales: torch.Tensor, global_scale: GlobalScale = None
+    ) -> NVFP4Tensor:
+        """Wrap packed codes whose scales are row-major, [..., rows, K/16], as in checkpoints."""
+        data = _as_bytes(data)
+        require_tensor("scales", scales, SCALE_DTYPES)
+        *outer, k = _logical_shape(data)
+        expected = [*outer, k // BLOCK]
+        if list(scales.shape) != expected:
+            raise ValueError(f"scales must be {expected}, got {describe(scales)}")
+        return cls.from_blocked(data, scale_layout.to_blocked(scales), global_scale)
+
+    @classmethod
+    def from_blocked(
+        cls, data: torch.Tensor, scales: torch.Tensor, global_scale: GlobalScale = None
+    ) -> NVFP4Tensor:
+        """Wrap packed codes whose scales, of any shape, are in 128x4 order. Nothing is copied."""
+        data = _as_bytes(data)
+        require_tensor("scales", scales, SCALE_DTYPES)
+        *stack, rows, k = shape = _logical_shape(data)
+        expected = (*stack, blocked_size(rows, k // BLOCK))
+        if scales.numel() != math.prod(expected):
+            raise ValueError(
+                f"scales must hold {math.prod(expected)} bytes in 128x4 order for {list(shape)} "
+                f"values, got {describe(scales)}"
+            )
+        scales = scales.view(torch.float8_e4m3fn).reshape(expected)
+        return cls(data, scales, as_global_scale(global_scale, shape, data.device))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values, scaled in fp32 (in float64 if that is asked for) and then rounded."""
+        if dtype is not torch.float64 and dtype not in FLOAT_DTYPES.values():
+            raise TypeError(f"dtype must be a 16-, 32- or 64-bit float type, got {dtype}")
+        result = torch.empty(self.shape, dtype=dtype, device=self.device)
+        wide = torch.promote_types(dtype, torch.float32)
+        for index, out in enumerate(result if len(self.shape) == 3 else [result]):
+            source = matrix_of(self, index)
+            for rows in row_slices(0, *source.shape):
+                out[rows] = decode_rows(source, rows).to(wide) * source.global_scale
+        return result
+
+    def to(self, device: torch.device | str | int) -> NVFP4Tensor:
+        """The same bits on another device."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device must be a device, got {device!r}; use dequantize for a dtype")
+        return NVFP4Tensor(
+            self.data.to(device), self.scales.to(device), self.global_scale.to(device)
+        )
+
+    def __repr__(self) -> str:
+        return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
+
+
+def matrix_of(tensor: NVFP4Tensor, index: int) -> NVFP4Tensor:
+    """A view of one matrix of a stack; a lone matrix stands for every index."""
+    if len(tensor.shape) == 2:
+        return tensor
+    scale = tensor.global_scale
+    return NVFP4Tensor(
+        tensor.data[index], tensor.scales[index], scale[index] if scale.dim() else scale
+    )
+
+
+def row_slices(begin: int, end: int, k: int) -> list[slice]:
+    """Cut rows into runs small enough to hold decoded."""
+    step = min(max(_SLICE_VALUES // max(k, 1) // ATOM_ROWS, 1), 16) * ATOM_ROWS
+    return [slice(start, min(start + step, end)) for start in range(begin, end, step)]
+
+
+def decode_rows(matrix: NVFP4Tensor, rows: slice) -> torch.Tensor:
+    """Codes times block scales, which is exact in fp32. The global scale is left out."""
+    cols = matrix.shape[1] // BLOCK
+    first = rows.start // ATOM_ROWS * ATOM_ROWS
+    atoms = matrix.scales[blocked_size(first, cols) : blocked_size(rows.stop, cols)]
+    scales = scale_layout.from_blocked(atoms, rows.stop - first, cols)[rows.start - first :]
+    values = decode_e2m1(matrix.data[rows])
+    values.view(len(values), cols, BLOCK).mul_(scales.float().unsqueeze(-1))
+    return values
+
+
+def as_global_scale(value: GlobalScale, shape: torch.Size, device: torch.device) -> torch.Tensor:
+    """fp32 [] or [L] on `device`, sharing the memory of a tensor that is already so."""
+    if value is None:
+        value = 1.0
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if not abs(value) <= _FP32_MAX:
+            raise ValueError(f"global_scale must be finite in fp32, got {value}")
+        return torch.full((), value, dtype=torch.float32, device=device)
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        raise TypeError(f"global_scale must be a number or a float tensor, got {describe(value)}")
+    value = value.detach().to(device, torch.float32)
+    if value.numel() == 1:
+        return value.reshape(())
+    if len(shape) == 3 and value.numel() == shape[0]:
+        return value.reshape(shape[0])
+    raise ValueError(
+        f"global_scale must be one number, or one per matrix of a stack, for {list(shape)} values, "
+        f"got {describe(value)}"
+    )
+
+
+def _as_bytes(data: torch.Tensor) -> torch.Tensor:
+    require_tensor("data", data, (torch.uint8, torch.float4_e2m1fn_x2))
+    return data.view(torch.uint8)
+
+
+def _logical_shape(data: torch.Tensor) -> torch.Size:
+    if data.dim() not in (2, 3) or data.shape[-1] * 2 % BLOCK:
+        raise ValueError(
+            "data must be [rows, K/2] or [L, rows, K/2] with K a multiple of 16, "
+            f"got {describe(data)}"
+        )
+    return torch.Size((*data.shape[:-1], data.shape[-1] * 2))

@@ -1,0 +1,1 @@
+"""Hand-written inline-PTX kernels: their legal configurations and launch descriptions."""

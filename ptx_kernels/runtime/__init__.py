@@ -1,0 +1,1 @@
+"""From a launch description to a running kernel: NVRTC, the disk cache and the driver."""

@@ -1,0 +1,92 @@
+"""Compiles a `Source` with NVRTC, which needs neither nvcc nor a driver."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.ptx_kernels.runtime import disk_cache, register_lists
+from hybrid_fp4.ptx_kernels.runtime.launch import Source
+
+_CSRC = Path(__file__).resolve().parent.parent / "csrc"
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str
+    """Holds ptxas's report of registers and spills."""
+    cubin: bytes
+
+
+@functools.lru_cache(maxsize=256)
+def compile_source(source: Source, capability: int) -> Compiled:
+    options = [
+        f"--gpu-architecture=sm_{capability}{'a' if capability >= 90 else ''}",
+        "--std=c++20",
+        "--ptxas-options=--verbose",
+        # The driver's own cache would answer without ptxas's report.
+        "--no-cache",
+        *(f"-D{name}={value}" for name, value in source.defines),
+    ]
+    text = (_CSRC / source.file).read_text()
+    key = json.dumps([text, _headers(), options, nvrtc_version()])
+    entry = disk_cache.cached(key, lambda: _run_nvrtc(source.file, text, options))
+    ptx, log, cubin = entry.split(b"\0", 2)
+    return Compiled(ptx.decode(), log.decode(), cubin)
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnsupportedError(
+            "the ptx back end needs NVRTC: "
+            f"pip install 'cuda-bindings>=13.0.3,<14' 'nvidia-cuda-nvrtc>=13,<14' ({error})"
+        ) from error
+    return major, minor
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    files = sorted(_CSRC.rglob("*.cuh"))
+    headers = {path.relative_to(_CSRC).as_posix(): path.read_text() for path in files}
+    return headers | {"register_lists.h": register_lists.header()}
+
+
+def _run_nvrtc(name: str, text: str, options: list[str]) -> bytes:
+    """The PTX, the log and the cubin, joined by zero bytes."""
+    from cuda.bindings import nvrtc
+
+    def checked(status: Any, *results: Any) -> Any:
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC failed on {name}: {status!r}")
+        return results[0] if results else None
+
+    def fetch(get_size: Any, get: Any) -> bytes:
+        buffer = bytearray(checked(*get_size(program)))
+        checked(*get(program, buffer))
+        return bytes(buffer)
+
+    headers = _headers()
+    program = checked(
+        *nvrtc.nvrtcCreateProgram(
+            text.encode(),
+            Path(name).name.encode(),
+            len(headers),
+            [content.encode() for content in headers.values()],
+            [path.encode() for path in headers],
+        )
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).replace(b"\0", b"")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC failed on {name} {' '.join(options)}:\n{log.decode()}")
+        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
+        return b"\0".join((ptx, log, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
