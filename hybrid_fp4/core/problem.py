@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from hybrid_fp4.core.arithmetic import ceil_div
+
 Shape = tuple[int, int, int]
 """M, N, K."""
 
@@ -11,6 +13,7 @@ FORMS = ("dense", "list", "experts")
 
 MAX_DIMENSION = 1 << 30
 """Bounds N, K and all rows together, so that kernels may index them with 32 bits."""
+MAX_GROUPS = 4096
 
 
 class Problem(NamedTuple):
@@ -49,6 +52,17 @@ class Problem(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * (1 + self.dual) * self.batches * sum(m * n * k for m, n, k in self.shapes)
+
+    def token_tiles(self, group: int, tokens: int, alignment: int = 1) -> int:
+        """Tiles of `tokens` rows of `a` that cover a group.
+
+        For experts it is the most that any offsets need, if each expert's first tile starts at a
+        multiple of `alignment`. The rows past the last end count as one more expert.
+        """
+        m = self.shapes[group][0]
+        if self.form != "experts":
+            return self.count * ceil_div(m, tokens)
+        return (m + min(self.count + 1, m) * (alignment + tokens - 2)) // tokens
 
     def __str__(self) -> str:
         """The op and sizes, such as `gemm 128x7168x2048` or `grouped_gemm [8,24]x512x256`."""

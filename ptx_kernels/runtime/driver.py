@@ -9,8 +9,9 @@ import torch
 from cuda.bindings import driver as cuda
 
 from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.words import allocate_scratch, call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
-from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, TensorMap, call_words
+from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, TensorMap
 from hybrid_fp4.ptx_kernels.runtime.packing import TENSOR_MAP_BYTES, MapEncoder, Packer
 
 _SWIZZLES = {
@@ -35,12 +36,8 @@ class LoadedProgram:
     def __call__(self, groups: Sequence[Operands]) -> None:
         index = self._device.index
         _bind_context(index)
-        address = 0
-        if self._scratch_bytes:
-            # Torch hands freed memory only to later work on the same stream.
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-            address = scratch.data_ptr()
-        words = call_words(address, groups)
+        scratch = allocate_scratch(self._scratch_bytes, self._device)
+        words = call_words(0 if scratch is None else scratch.data_ptr(), groups)
         stream = torch._C._cuda_getCurrentRawStream(index)
         for launch in self._launches:
             launch(words, stream)

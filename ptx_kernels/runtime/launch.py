@@ -1,17 +1,15 @@
 """Launch descriptions: all that a call does on the GPU, as plain data.
 
-A description depends on the problem alone, so it is made once. Addresses enter as `Word`s, which
-index the words of each call: the scratch buffer's address, then each group's `Operands.words()`.
+A description depends on the problem alone, so it is made once. Addresses enter as `Word`s.
 The driver and the tests' PTX interpreter both run these descriptions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from hybrid_fp4.core.operands import Field, Operands
+from hybrid_fp4.core.words import Word
 
 
 @dataclass(frozen=True)
@@ -24,29 +22,6 @@ class Source:
     @property
     def entry(self) -> str:
         return PurePosixPath(self.file).stem
-
-
-@dataclass(frozen=True)
-class Word:
-    """A 64-bit value of the call, plus a constant."""
-
-    index: int
-    offset: int = 0
-
-
-def operand(group: int, field: Field) -> Word:
-    return Word(1 + group * len(Field) + field)
-
-
-def scratch(offset: int = 0) -> Word:
-    return Word(0, offset)
-
-
-def call_words(scratch_address: int, groups: Sequence[Operands]) -> list[int]:
-    words = [scratch_address]
-    for group in groups:
-        words += group.words()
-    return words
 
 
 @dataclass(frozen=True)

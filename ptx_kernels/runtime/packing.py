@@ -4,7 +4,8 @@ import struct
 from collections.abc import Callable, Sequence
 
 from hybrid_fp4.core.arithmetic import round_up
-from hybrid_fp4.ptx_kernels.runtime.launch import Argument, Struct, TensorMap, Word
+from hybrid_fp4.core.words import Word
+from hybrid_fp4.ptx_kernels.runtime.launch import Argument, Struct, TensorMap
 
 TENSOR_MAP_BYTES = 128
 

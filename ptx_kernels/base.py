@@ -1,0 +1,39 @@
+"""The half of the kernel protocol that follows from a launch description."""
+
+import hashlib
+from abc import ABC, abstractmethod
+
+import torch
+
+from hybrid_fp4.core.kernel import Binary, Runner
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source, nvrtc_version
+from hybrid_fp4.ptx_kernels.runtime.launch import Program
+
+
+class PtxKernel(ABC):
+    backend = "ptx"
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def program(self, problem: Problem, target: Target) -> Program: ...
+
+    def build(self, problem: Problem, target: Target) -> list[Binary]:
+        binaries = []
+        for launch in self.program(problem, target).launches:
+            source = launch.source
+            compiled = compile_source(source, target.capability)
+            variant = hashlib.sha256(repr(source.defines).encode()).hexdigest()[:8]
+            name = f"{source.entry}-{variant}"
+            binaries.append(Binary(name, compiled.ptx, compiled.cubin, launch.shared_bytes))
+        return binaries
+
+    def load(self, problem: Problem, target: Target, device: torch.device) -> Runner:
+        nvrtc_version()  # Explains a missing package better than the import below would.
+        from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram
+
+        return LoadedProgram(self.program(problem, target), target.capability, device)

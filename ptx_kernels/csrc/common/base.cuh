@@ -1,0 +1,30 @@
+// Integer types and helpers. NVRTC has no standard headers.
+#pragma once
+
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using uint64_t = unsigned long long;
+using int64_t = long long;
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int kWarpSize = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+DEVICE constexpr uint32_t ceil_div(uint32_t value, uint32_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+DEVICE constexpr uint32_t round_up(uint32_t value, uint32_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}

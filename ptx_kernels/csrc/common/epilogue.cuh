@@ -1,0 +1,79 @@
+// From fp32 sums to output values: global scales, bias and the gate, all in fp32.
+#pragma once
+
+#include "common/schedule.cuh"
+#include "ptx/floats.cuh"
+
+enum class Activation { none, silu, gelu, gelu_tanh, relu };
+
+DEVICE float sigmoid(float x) {
+  constexpr float kLog2E = 1.4426950408889634f;
+  return fast_reciprocal(1.0f + fast_exp2(-kLog2E * x));
+}
+
+template <Activation kActivation>
+DEVICE float activate(float x) {
+  if constexpr (kActivation == Activation::silu) {
+    return x * sigmoid(x);
+  } else if constexpr (kActivation == Activation::gelu) {
+    constexpr float kRootHalf = 0.7071067811865476f;
+    return 0.5f * x * (1.0f + erff(kRootHalf * x));
+  } else if constexpr (kActivation == Activation::gelu_tanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    constexpr float kRootEightOverPi = 1.5957691216057308f;
+    return x * sigmoid(kRootEightOverPi * x * (1.0f + 0.044715f * x * x));
+  } else {
+    static_assert(kActivation == Activation::relu);
+    return x < 0.0f ? 0.0f : x;  // fmaxf would hide a NaN.
+  }
+}
+
+// The global scales of one tile.
+template <Format kAFormat, Activation kActivation>
+struct TileScales {
+  float a = 1.0f, b = 0.0f, b2 = 0.0f;
+
+  DEVICE TileScales(const Group& group, const Tile& tile) {
+    if (tile.is_zero) return;
+    if constexpr (kAFormat == Format::fp4) a = group.a.global_scale_of(tile.batch);
+    b = group.b.global_scale_of(tile.matrix);
+    if constexpr (kActivation != Activation::none) b2 = group.b2.global_scale_of(tile.matrix);
+  }
+
+  // `gain` undoes a power of two that the main loop left in the sums.
+  DEVICE float plain(float sum, float bias, float gain = 1.0f) const {
+    return fmaf(sum, a * b * gain, bias);
+  }
+
+  DEVICE float gated(float gate, float up, float gain = 1.0f) const {
+    return activate<kActivation>(gate * (a * b * gain)) * (up * (a * b2 * gain));
+  }
+};
+
+// Zero where there is no bias, or no such column.
+DEVICE float load_bias(const Group& group, const Tile& tile, int column) {
+  if (group.bias == nullptr || column >= group.n) return 0.0f;
+  const int64_t index = tile.batch * group.bias_step + column;
+  const Format format = static_cast<Format>(group.bias_format);
+  if (format == Format::fp32) return static_cast<const float*>(group.bias)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(group.bias)[index];
+  return format == Format::fp16 ? fp16_to_float(bits) : bf16_to_float(bits);
+}
+
+template <Format kFormat>
+constexpr int kBytesOf = kFormat == Format::fp32 ? 4 : 2;
+
+template <Format kFormat>
+DEVICE uint8_t* output_address(const Group& group, const Tile& tile, int token, int column) {
+  const int64_t row = tile.batch * group.m + token;
+  return group.out + (row * group.n + column) * kBytesOf<kFormat>;
+}
+
+template <Format kFormat>
+DEVICE void store_output(uint8_t* address, float value) {
+  if constexpr (kFormat == Format::fp32) {
+    *reinterpret_cast<float*>(address) = value;
+  } else {
+    *reinterpret_cast<uint16_t*>(address) = round_to_pair<kFormat>(value, value);
+  }
+}

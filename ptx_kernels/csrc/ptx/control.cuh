@@ -1,0 +1,33 @@
+// Election, register budgets and programmatic dependent launch.
+#pragma once
+
+#include "common/base.cuh"
+
+// True in one lane of a converged warp.
+DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile(
+      "{\n.reg .pred p;\n"
+      "elect.sync _|p, 0xFFFFFFFF;\n"
+      "selp.u32 %0, 1, 0, p;\n}"
+      : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Returns when the launch before this one has finished and its writes are visible.
+DEVICE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next launch start, if it has asked to start early.
+DEVICE void release_next_launch() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}

@@ -1,0 +1,71 @@
+// Conversions and packed arithmetic. A pair is two 16-bit floats in one register.
+#pragma once
+
+#include "common/base.cuh"
+
+// The first three match FLOAT_CODES in core/formats.py.
+enum class Format { fp16, bf16, fp32, fp4 };
+
+template <Format kFormat>
+DEVICE uint32_t round_to_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (kFormat == Format::fp16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+DEVICE float fp16_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE float bf16_to_float(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
+
+DEVICE uint32_t e4m3_pair_to_fp16(uint16_t bytes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+
+// One half of a pair in both halves. ptxas folds this into the instruction that uses it.
+DEVICE uint32_t broadcast_half(uint32_t pair, bool high) {
+  uint32_t result;
+  if (high) {
+    asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %1;\nmov.b32 %0, {high, high};\n}"
+        : "=r"(result)
+        : "r"(pair));
+  } else {
+    asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %1;\nmov.b32 %0, {low, low};\n}"
+        : "=r"(result)
+        : "r"(pair));
+  }
+  return result;
+}
+
+// Keeps subnormal inputs, which the decode relies on.
+template <Format kFormat>
+DEVICE uint32_t multiply_pairs(uint32_t left, uint32_t right) {
+  uint32_t product;
+  if constexpr (kFormat == Format::fp16) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(left), "r"(right));
+  } else {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(left), "r"(right));
+  }
+  return product;
+}
+
+DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}

@@ -1,0 +1,67 @@
+// Hopper's warpgroup MMA: 64 rows from registers times a shared-memory tile, 16 of K at a time.
+#pragma once
+
+#include "ptx/floats.cuh"
+#include "register_lists.h"
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving work on a register across a fence or a wait.
+DEVICE void pin_register(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Describes a K-major tile with 128-byte swizzled rows, in groups of 8 rows.
+template <int kGroupStrideBytes>
+DEVICE uint64_t swizzled_tile_descriptor(uint32_t address) {
+  constexpr uint32_t kAddressMask = (1 << 18) - 1;
+  constexpr uint32_t kUnusedLeadingOffset = 1 << 16;
+  constexpr uint32_t kSwizzle128 = 1 << 30;
+  constexpr uint64_t kHighWord = kSwizzle128 | kGroupStrideBytes / 16;
+  return kHighWord << 32 | (kUnusedLeadingOffset | (address & kAddressMask) / 16);
+}
+
+DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
+  return descriptor + bytes / 16;
+}
+
+// sums[0 .. kWidth / 2) += a * tile^T. A warp's lane 4g + t holds, for each run j of 8 tile rows,
+// sums[4j + 2h + e] = row g + 8h of the warp's 16, times tile row 8j + 2t + e.
+template <int kWidth>
+struct Wgmma;
+
+// clang-format off
+#define WGMMA(width, count, type)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type           \
+               " {" REGISTER_NAMES_##count "},"                                              \
+               " {" OPERAND_AFTER_##count##_0 ", " OPERAND_AFTER_##count##_1 ", "            \
+                    OPERAND_AFTER_##count##_2 ", " OPERAND_AFTER_##count##_3 "}, "           \
+               OPERAND_AFTER_##count##_4 ", 1, 1, 1, 0;"                                     \
+               : REGISTER_OPERANDS_##count("+f", sums)                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(tile))
+
+#define DEFINE_WGMMA(width, count)                                                           \
+  template <>                                                                                \
+  struct Wgmma<width> {                                                                      \
+    template <Format kFormat>                                                                \
+    static DEVICE void run(float* sums, const uint32_t (&a)[4], uint64_t tile) {             \
+      if constexpr (kFormat == Format::fp16) WGMMA(width, count, "f16");                     \
+      else WGMMA(width, count, "bf16");                                                      \
+    }                                                                                        \
+  };
+
+DEFINE_WGMMA(8, 4) DEFINE_WGMMA(16, 8) DEFINE_WGMMA(32, 16) DEFINE_WGMMA(48, 24)
+DEFINE_WGMMA(64, 32) DEFINE_WGMMA(80, 40) DEFINE_WGMMA(96, 48) DEFINE_WGMMA(112, 56)
+DEFINE_WGMMA(128, 64) DEFINE_WGMMA(144, 72) DEFINE_WGMMA(160, 80) DEFINE_WGMMA(176, 88)
+DEFINE_WGMMA(192, 96) DEFINE_WGMMA(208, 104) DEFINE_WGMMA(224, 112) DEFINE_WGMMA(240, 120)
+DEFINE_WGMMA(256, 128)
+// clang-format on
+
+#undef DEFINE_WGMMA
+#undef WGMMA
