@@ -1,0 +1,23 @@
+"""NVFP4 block-scaled matrix products for PyTorch."""
+
+from hybrid_fp4 import gpumode
+from hybrid_fp4.api.explanation import explain
+from hybrid_fp4.api.products import dual_gemm, gemm, grouped_dual_gemm, grouped_gemm
+from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.scale_layout import from_blocked, to_blocked
+from hybrid_fp4.core.tensor import NVFP4Tensor
+
+__all__ = [
+    "NVFP4Tensor",
+    "UnsupportedError",
+    "dual_gemm",
+    "explain",
+    "from_blocked",
+    "gemm",
+    "gpumode",
+    "grouped_dual_gemm",
+    "grouped_gemm",
+    "quantize",
+    "to_blocked",
+]

@@ -9,7 +9,7 @@ Shape = tuple[int, int, int]
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 A_FORMATS = ("fp4", "fp16", "bf16")
-FORMS = ("dense", "list", "experts")
+OPS = ("gemm", "dual_gemm", "grouped_gemm", "grouped_dual_gemm")
 
 MAX_DIMENSION = 1 << 30
 """Bounds N, K and all rows together, so that kernels may index them with 32 bits."""

@@ -1,0 +1,39 @@
+"""Every kernel, by back end."""
+
+from hybrid_fp4.core.kernel import Kernel
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.reference import ReferenceKernel
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels import sm90
+from hybrid_fp4.triton_kernels import kernels as triton_kernels
+
+_PTX_KERNELS: dict[int, tuple[Kernel, ...]] = {90: sm90.KERNELS}
+_REFERENCE = ReferenceKernel()
+
+BACKENDS = ("ptx", "triton", "reference")
+"""In the order that `auto` prefers them."""
+GPU_BACKENDS = BACKENDS[:2]
+
+
+def kernels_for(backend: str, target: Target) -> tuple[Kernel, ...]:
+    if backend == "ptx":
+        return _PTX_KERNELS.get(target.capability, ())
+    return triton_kernels.KERNELS if backend == "triton" else (_REFERENCE,)
+
+
+def gpu_kernels(target: Target) -> list[Kernel]:
+    return [kernel for backend in GPU_BACKENDS for kernel in kernels_for(backend, target)]
+
+
+def candidates(backend: str, problem: Problem, target: Target) -> list[Kernel]:
+    """The kernels that can run the problem, the most promising first."""
+    able = [k for k in kernels_for(backend, target) if k.declines(problem, target) is None]
+    return sorted(able, key=lambda kernel: kernel.estimate(problem, target))
+
+
+def refusal(backend: str, problem: Problem, target: Target) -> str:
+    """Why a back end has no candidate."""
+    if not target.capability:
+        return "it needs tensors on an NVIDIA GPU"
+    reasons = {kernel.declines(problem, target): None for kernel in kernels_for(backend, target)}
+    return "; ".join(filter(None, reasons)) or f"it has no kernel for {target.arch}"

@@ -1,0 +1,78 @@
+"""Tuning tables: for one GPU model, the measured time of each back end's best kernel by problem.
+
+The package ships some. `hybrid-fp4 tune` writes the user's own, whose entries win.
+"""
+
+import functools
+import json
+import re
+import warnings
+from pathlib import Path
+
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.storage import cache_directory, write_atomically
+
+VERSION = 1
+
+Entries = dict[str, dict[str, float]]
+"""Problem key -> kernel name -> microseconds."""
+
+_SHIPPED = Path(__file__).resolve().parent / "tables"
+
+
+def key_of(problem: Problem) -> str:
+    """The activation and the output type barely move the choice, so they are left out."""
+    return f"{problem} {problem.a_format}"
+
+
+def user_table_path(gpu: str) -> Path:
+    return cache_directory() / "tables" / _file_name(gpu)
+
+
+@functools.cache
+def entries_for(gpu: str) -> Entries:
+    entries: Entries = {}
+    for path in (_SHIPPED / _file_name(gpu), user_table_path(gpu)):
+        try:
+            entries |= read_table(path)
+        except (OSError, ValueError) as error:
+            warnings.warn(
+                f"hybrid_fp4 ignores the tuning table {path}: {error}. "
+                "Delete it, and run `hybrid-fp4 tune` to make a new one.",
+                stacklevel=2,
+            )
+    return entries
+
+
+def read_table(path: Path) -> Entries:
+    """An absent file is an empty table."""
+    try:
+        table = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    version = table.get("version") if isinstance(table, dict) else None
+    if version != VERSION:
+        raise ValueError(f"its version is {version!r}, and this release reads {VERSION}")
+    entries = table.get("entries")
+    if not isinstance(entries, dict) or not all(map(_is_entry, entries.values())):
+        raise ValueError("its entries must map each problem to kernel names and times")
+    return entries
+
+
+def update_table(path: Path, gpu: str, entries: Entries) -> None:
+    """Add entries to the table at `path`, keeping its others."""
+    lines = [
+        f"    {json.dumps(key)}: {json.dumps(times)}"
+        for key, times in (read_table(path) | entries).items()
+    ]
+    head = f'{{\n  "version": {VERSION},\n  "gpu": {json.dumps(gpu)},\n  "entries": {{\n'
+    write_atomically(path, (head + ",\n".join(lines) + "\n  }\n}\n").encode())
+    entries_for.cache_clear()
+
+
+def _is_entry(times: object) -> bool:
+    return isinstance(times, dict) and all(isinstance(t, int | float) for t in times.values())
+
+
+def _file_name(gpu: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", gpu.lower()).strip("_") + ".json"

@@ -1,0 +1,87 @@
+"""`explain`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hybrid_fp4.api import arguments
+from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
+from hybrid_fp4.core.problem import OPS, Problem
+from hybrid_fp4.core.target import default_device, target_for_arch, target_of
+from hybrid_fp4.dispatch.plan import Plan, choose, resolve_backend
+
+Sizes = int | Sequence[int]
+
+
+def explain(
+    op: str,
+    m: Sizes,
+    n: Sizes,
+    k: Sizes,
+    *,
+    arch: str | None = None,
+    gpu: str | None = None,
+    batch: int = 1,
+    experts: int | None = None,
+    a_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+) -> Plan:
+    """The `backend` and `kernel` that a call would use, and the `reason`. It needs no GPU.
+
+    `op` names a product. For `grouped_gemm` the sizes may be lists; with `experts`, `m` counts all
+    rows. `a_dtype` is fp16 or bf16 for 16-bit activations. `arch`, such as "sm_100", defaults to
+    this machine's, and `gpu` names the card whose tuning table applies.
+    """
+    if a_dtype not in (None, torch.float16, torch.bfloat16):
+        raise TypeError(f"a_dtype must be None, torch.float16 or torch.bfloat16, got {a_dtype!r}")
+    problem = pose(op, m, n, k, batch, experts, FLOAT_NAMES[a_dtype] if a_dtype else "fp4")
+    target = target_of(default_device()) if arch is None else target_for_arch(arch)
+    if gpu is not None:
+        target = target._replace(name=gpu)
+    backend = resolve_backend(backend)
+    shapes = tuple(shape for shape in problem.shapes if 0 not in shape)
+    if not shapes or not problem.count:
+        return Plan("reference", "reference", "the product is empty")
+    return choose(problem._replace(shapes=shapes), target, backend).plan
+
+
+def pose(
+    op: str, m: Sizes, n: Sizes, k: Sizes, batch: int, experts: int | None, a_format: str
+) -> Problem:
+    """The problem that a user describes by sizes."""
+    if op not in OPS:
+        raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
+    grouped, dual = op.startswith("grouped"), "dual" in op
+    columns = [_counts(name, sizes) for name, sizes in (("m", m), ("n", n), ("k", k))]
+    groups = max(map(len, columns))
+    if any(len(column) not in (1, groups) for column in columns):
+        raise ValueError(f"m, n and k must be numbers or lists of one length, got {m}, {n}, {k}")
+    if any(depth % BLOCK for depth in columns[2]):
+        raise ValueError(f"k must be a multiple of 16, got {k}")
+    _counts("batch and experts", [batch, experts or 0])
+    if grouped and batch != 1:
+        raise ValueError(f"batch applies to gemm and dual_gemm, got {batch} for {op}")
+    if not grouped and experts is not None:
+        raise ValueError(f"experts applies to the grouped products, got {experts} for {op}")
+
+    form, count = ("list", 1) if grouped else ("dense", batch)
+    if grouped and (dual or experts is not None):
+        form, count = "experts", len(columns[0]) if experts is None else experts
+        columns[0] = [sum(columns[0])]
+        groups = max(map(len, columns))
+    if form != "list" and groups > 1:
+        raise ValueError(f"only grouped_gemm takes sizes that differ by group, got {m}, {n}, {k}")
+    shapes = tuple(zip(*(column * (groups // len(column)) for column in columns), strict=True))
+    arguments.check_group_count(max(groups, count if grouped else 0))
+    for rows, width, depth in shapes:
+        arguments.check_sizes(rows * batch, width, depth)
+    return Problem(form, shapes, count, "silu" if dual else None, a_format)
+
+
+def _counts(name: str, sizes: Sizes) -> list[int]:
+    values = list(sizes) if isinstance(sizes, Sequence) else [sizes]
+    if not values or not all(isinstance(value, int) for value in values):
+        raise TypeError(f"{name} must be an int or a list of ints, got {sizes!r}")
+    if min(values) < 0:
+        raise ValueError(f"{name} must not be negative, got {sizes!r}")
+    return values

@@ -1,0 +1,75 @@
+"""Random operands for a problem, for the benchmark, the self-check and the tests."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES
+from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.scale_layout import to_blocked
+from hybrid_fp4.core.tensor import NVFP4Tensor
+
+_SCALE_BYTES = (0x28, 0x40)  # 0.25 up to 1.875.
+_TYPICAL_VALUE = 2.5
+_NAN_BYTE = 0x7F
+
+
+def random_groups(
+    problem: Problem,
+    device: torch.device,
+    *,
+    seed: int = 0,
+    ends: Sequence[int] | None = None,
+    with_bias: bool = False,
+) -> list[Operands]:
+    """Operands whose sums are near 1. Outputs and the padding of scales are NaN.
+
+    `ends` are the experts' offsets; by default each row goes to a random expert.
+    """
+    generator = torch.Generator(device).manual_seed(seed)
+    stack = (problem.count,) if problem.count > 1 or problem.form == "experts" else ()
+    batch = stack if problem.form == "dense" else ()
+    groups = []
+    for m, n, k in problem.shapes:
+        a: NVFP4Tensor | torch.Tensor
+        if problem.a_format == "fp4":
+            a = random_nvfp4((*batch, m, k), generator, problem.a_row_gap)
+        else:
+            a = torch.randn(*batch, m, k, generator=generator, device=device)
+            a = a.to(FLOAT_DTYPES[problem.a_format])
+        b, *b2 = (
+            random_nvfp4((*stack, n, k), generator, typical=1 / math.sqrt(k))
+            for _ in range(1 + problem.dual)
+        )
+        out = torch.full(
+            (*batch, m, n), math.nan, dtype=FLOAT_DTYPES[problem.out_format], device=device
+        )
+        bias = offsets = None
+        if with_bias:
+            bias = torch.randn(*batch, n, generator=generator, device=device).to(out.dtype)
+        if ends is not None:
+            offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+        elif problem.form == "experts":
+            experts = torch.randint(problem.count, (m,), generator=generator, device=device)
+            offsets = experts.bincount(minlength=problem.count).cumsum(0).int()
+        groups.append(Operands(a, b, out, b2[0] if b2 else None, bias, offsets))
+    return groups
+
+
+def random_nvfp4(
+    shape: tuple[int, ...], generator: torch.Generator, row_gap: int = 0, typical: float = 1.0
+) -> NVFP4Tensor:
+    """Uniform codes, scales over three octaves, and a global scale for each matrix."""
+    *stack, rows, k = shape
+    device = generator.device
+
+    def random_bytes(low: int, high: int, *size: int) -> torch.Tensor:
+        return torch.randint(low, high, size, generator=generator, device=device, dtype=torch.uint8)
+
+    data = random_bytes(0, 256, *stack, rows + row_gap, k // 2)[..., :rows, :]
+    scales = to_blocked(random_bytes(*_SCALE_BYTES, *stack, rows, k // BLOCK))
+    scales.masked_fill_(scales == 0, _NAN_BYTE)
+    spread = torch.rand(stack, generator=generator, device=device) + 0.5
+    return NVFP4Tensor.from_blocked(data, scales, spread * (typical / _TYPICAL_VALUE))

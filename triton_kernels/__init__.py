@@ -1,0 +1,1 @@
+"""Triton kernels, for every legal shape on every GPU from sm_80 on."""

@@ -1,0 +1,124 @@
+"""From fp32 sums, [weight rows, tokens], to the output; by way of partial sums if K is split."""
+
+import triton
+import triton.language as tl
+
+from hybrid_fp4.core.formats import FLOAT_CODES
+from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels.tiles import Tile, find_tile
+
+REDUCE_TOKENS = tl.constexpr(16)
+
+_FP16, _BF16, _FP32 = (tl.constexpr(FLOAT_CODES[name]) for name in ("fp16", "bf16", "fp32"))
+
+
+@triton.constexpr_function
+def float_type(name: str) -> tl.dtype:
+    return {"fp16": tl.float16, "bf16": tl.bfloat16, "fp32": tl.float32}[name]
+
+
+@triton.jit
+def finish(group: tl.tensor, tile: Tile, sums: tl.tensor, spec: tl.constexpr) -> None:
+    tokens = tl.arange(0, spec.tokens)
+    if spec.split == 1:
+        _write_output(group, tile, tile.first_token + tokens, sums, spec)
+    else:
+        wanted = (tile.first_token + tokens < tile.token_end)[None, :]
+        tl.store(_partials(group, tl.program_id(0), tokens, spec), sums, wanted)
+
+
+@triton.jit
+def add_partials(call: tl.tuple, spec: tl.constexpr) -> None:
+    """Adds the parts of K in a fixed order, so the bits never vary."""
+    slices: tl.constexpr = spec.tokens // REDUCE_TOKENS
+    index = tl.program_id(0) // slices
+    group, tile = find_tile(call, index, spec)
+    tokens = tl.program_id(0) % slices * REDUCE_TOKENS + tl.arange(0, REDUCE_TOKENS)
+    wanted = (tile.first_token + tokens < tile.token_end)[None, :]
+    sums = tl.zeros((spec.weight_rows, REDUCE_TOKENS), tl.float32)
+    for part in tl.static_range(spec.split):
+        partials = _partials(group, index * spec.split + part, tokens, spec)
+        sums += tl.load(partials, wanted, other=0.0)
+    _write_output(group, tile, tile.first_token + tokens, sums, spec)
+
+
+@triton.jit
+def _partials(
+    group: tl.tensor, program: tl.tensor, tokens: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    base = record.aligned_pointer(group, record.PARTIALS, tl.float32, spec)
+    base += program.to(tl.int64) * (spec.tokens * spec.weight_rows)
+    return base + tokens[None, :] * spec.weight_rows + tl.arange(0, spec.weight_rows)[:, None]
+
+
+@triton.jit
+def _write_output(
+    group: tl.tensor,
+    tile: Tile,
+    tokens: tl.tensor,
+    sums: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    n = record.size(group, record.N, spec, spec.n_multiple)
+    columns = tile.first_column + tl.arange(0, spec.columns)
+    a_scale = 1.0
+    if spec.a_format == "fp4":
+        a_scale = _global_scale(group, record.A, tile.batch, tile, spec)
+    if spec.activation is not None:
+        runs = sums.reshape(spec.columns // 8, 2, 8, tokens.shape[0]).permute(0, 2, 3, 1)
+        sums, up_sums = tl.split(runs.reshape(spec.columns, tokens.shape[0], 2))
+    values = sums * (a_scale * _global_scale(group, record.B, tile.matrix, tile, spec))
+    if spec.activation is not None:
+        up = up_sums * (a_scale * _global_scale(group, record.B2, tile.matrix, tile, spec))
+        values = _activate(values, spec.activation) * up
+    elif spec.form == "dense":
+        values += _bias(group, tile, columns, n, spec)[:, None]
+
+    out = record.aligned_pointer(group, record.OUT, float_type(spec.out_format), spec)
+    rows = tile.batch.to(tl.int64) * record.size(group, record.M, spec) + tokens
+    tl.store(
+        out + rows[None, :] * n + columns[:, None],
+        values.to(float_type(spec.out_format)),
+        (tokens < tile.token_end)[None, :] & (columns < n)[:, None],
+    )
+
+
+@triton.jit
+def _global_scale(
+    group: tl.tensor, operand: tl.constexpr, matrix: tl.tensor, tile: Tile, spec: tl.constexpr
+) -> tl.tensor:
+    scales = record.pointer(group, operand + record.GLOBAL, tl.float32, spec)
+    step = record.word(group, operand + record.GLOBAL_STEP, spec)
+    return tl.load(scales + matrix * step, tile.has_weights, other=0.0)
+
+
+@triton.jit
+def _bias(
+    group: tl.tensor, tile: Tile, columns: tl.tensor, n: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """The bias's type is a run-time value, so one of three masked loads takes effect."""
+    wanted = (record.word(group, record.BIAS, spec) != 0) & (columns < n)
+    kind = record.word(group, record.BIAS_TYPE, spec)
+    at = tile.batch * record.word(group, record.BIAS_STEP, spec) + columns
+    fp16 = record.pointer(group, record.BIAS, tl.float16, spec) + at
+    bf16 = record.pointer(group, record.BIAS, tl.bfloat16, spec) + at
+    fp32 = record.pointer(group, record.BIAS, tl.float32, spec) + at
+    return (
+        tl.load(fp16, wanted & (kind == _FP16), other=0.0).to(tl.float32)
+        + tl.load(bf16, wanted & (kind == _BF16), other=0.0).to(tl.float32)
+        + tl.load(fp32, wanted & (kind == _FP32), other=0.0)
+    )
+
+
+@triton.jit
+def _activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "silu":
+        result = x * tl.sigmoid(x)
+    elif activation == "gelu":
+        result = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif activation == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u).
+        result = x * tl.sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
+    else:
+        result = tl.where(x < 0.0, 0.0, x)  # tl.maximum would hide a NaN.
+    return result

@@ -1,0 +1,129 @@
+"""The Triton configurations. Triton itself is imported only when one is compiled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.kernel import Binary, Runner
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.triton_kernels.spec import Spec
+
+if TYPE_CHECKING:
+    from hybrid_fp4.triton_kernels.launch import Program
+
+_SPARE_SHARED_BYTES = 16 * 1024
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    decodes: bool
+    """`tl.dot` on decoded tiles, rather than `tl.dot_scaled`."""
+    tokens: int
+    weight_rows: int
+    warps: int
+    split: int = 1
+    most_stages: int = 4
+
+    backend = "triton"
+
+    @property
+    def name(self) -> str:
+        family = "decode" if self.decodes else "scaled"
+        return (
+            f"{family}_{self.tokens}x{self.weight_rows}_w{self.warps}"
+            + f"_k{self.split}" * (self.split > 1)
+            + f"_s{self.most_stages}" * (self.most_stages != 4)
+        )
+
+    def declines(self, problem: Problem, target: Target) -> str | None:
+        if target.capability < 80:
+            return f"the Triton kernels need a GPU of sm_80 or later, not {target.arch}"
+        native = target.has_fp4_cores and problem.a_format == "fp4"
+        if self.decodes and native:
+            return "tl.dot_scaled serves this problem"
+        if not self.decodes and not native:
+            return "tl.dot_scaled needs FP4 tensor cores and fp4 activations"
+        if self._stages(problem, target) < 2:
+            return "the tile does not fit in shared memory"
+        return None
+
+    def estimate(self, problem: Problem, target: Target) -> float:
+        columns = self._columns(problem)
+        tiles = sum(
+            problem.token_tiles(index, self.tokens) * ceil_div(n, columns)
+            for index, (_, n, _) in enumerate(problem.shapes)
+        )
+        waves = ceil_div(tiles * self.split, target.sms)
+        k = max(k for _, _, k in problem.shapes)
+        return waves * (2 + self.weight_rows * (self.tokens + 64) * k / self.split / 3e6) + 3 * (
+            self.split > 1
+        )
+
+    def program(self, problem: Problem, target: Target) -> Program:
+        try:
+            from hybrid_fp4.triton_kernels import programs
+        except ImportError as error:
+            raise UnsupportedError(
+                f"the triton back end needs Triton: pip install 'triton>=3.6' ({error})"
+            ) from error
+        stages = self._stages(problem, target)
+        return programs.describe(problem, self._spec(problem), self.decodes, self.warps, stages)
+
+    def build(self, problem: Problem, target: Target) -> list[Binary]:
+        launches = self.program(problem, target).launches
+        return [launch.build(target.capability) for launch in launches]
+
+    def load(self, problem: Problem, target: Target, device: torch.device) -> Runner:
+        program = self.program(problem, target)
+        from hybrid_fp4.triton_kernels.launch import LoadedProgram
+
+        return LoadedProgram(program, target.capability, device)
+
+    @property
+    def _depth(self) -> int:
+        return 128 if self.decodes else 256
+
+    def _columns(self, problem: Problem) -> int:
+        return self.weight_rows // (1 + problem.dual)
+
+    def _stages(self, problem: Problem, target: Target) -> int:
+        packed_row_bytes = self._depth // 2 + self._depth // 16
+        token_bytes = self._depth * 2 if self.decodes else packed_row_bytes
+        stage_bytes = self.tokens * token_bytes + self.weight_rows * packed_row_bytes
+        return min((target.shared_bytes - _SPARE_SHARED_BYTES) // stage_bytes, self.most_stages)
+
+    def _spec(self, problem: Problem) -> Spec:
+        _, all_n, all_k = zip(*problem.shapes, strict=True)
+        k_multiple = math.gcd(self._depth, *all_k)
+        experts = problem.form == "experts"
+        return Spec(
+            problem.form,
+            problem.a_format,
+            problem.out_format,
+            problem.activation,
+            self.tokens,
+            self.weight_rows,
+            self._columns(problem),
+            self._depth,
+            self.split,
+            expert_slots=max(1 << problem.count.bit_length(), 32) if experts else 0,
+            k_multiple=k_multiple if k_multiple == self._depth else min(k_multiple, 32),
+            n_multiple=8 if math.gcd(8, *all_n) == 8 else 1,
+        )
+
+
+KERNELS = (
+    *(TritonKernel(True, 16, 64, 4, split) for split in (1, 2, 4, 8)),
+    *(TritonKernel(True, 64, 64, 4, split) for split in (1, 2, 4)),
+    *(TritonKernel(True, 128, 128, 8, split) for split in (1, 2, 4)),
+    *(TritonKernel(False, 16, 128, 4, split) for split in (1, 4)),
+    *(TritonKernel(False, 64, 128, 4, split) for split in (1, 4)),
+    TritonKernel(False, 128, 128, 8),
+)

@@ -1,0 +1,28 @@
+"""The one compile-time argument of every Triton kernel here."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A field that a kernel ignores stays at its default, so that its binary is shared."""
+
+    form: str = "dense"
+    a_format: str = "fp4"
+    out_format: str = "fp32"
+    activation: str | None = None
+    tokens: int = 0
+    """A tile's rows of `a`."""
+    weight_rows: int = 0
+    """A tile's rows of weights. In a dual product, runs of 8 alternate between `b` and `b2`."""
+    columns: int = 0
+    """A tile's columns of the output."""
+    depth: int = 0
+    """Values of K in one step of the main loop."""
+    split: int = 1
+    expert_slots: int = 0
+    """A power of two above the number of experts."""
+    k_multiple: int = 16
+    n_multiple: int = 1
+    use_assembly: bool = True
+    """False in Triton's interpreter, which has none."""

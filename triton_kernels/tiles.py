@@ -1,0 +1,127 @@
+"""Which output tile a program computes. A token is a row of `a` and of the output."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from hybrid_fp4.triton_kernels import record
+
+# Programs that run together share this many token tiles, so that both operands stay in L2.
+_BAND = tl.constexpr(8)
+
+
+class Tile(NamedTuple):
+    batch: tl.tensor
+    """Matrix of `a` and of the output."""
+    matrix: tl.tensor
+    """Matrix of `b`."""
+    first_column: tl.tensor
+    first_token: tl.tensor
+    token_end: tl.tensor
+    """The end of the group's tokens; 0 in a spare program, which writes nothing."""
+    has_weights: tl.tensor
+    """False for tokens that belong to no expert, which come out zero."""
+
+
+@triton.jit
+def find_tile(call: tl.tuple, index: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The group's record and the `Tile`."""
+    group, index = record.find_group(call, index, record.TILE_END, spec)
+    m = record.size(group, record.M, spec)
+    count = record.size(group, record.COUNT, spec)
+    column_tiles = tl.cdiv(record.size(group, record.N, spec), spec.columns)
+    zero = index * 0
+    if spec.form == "experts":
+        matrix, begin, end, index = _find_expert(group, index, m, count, column_tiles, spec)
+        batch = zero
+    else:
+        per_matrix = tl.cdiv(m, spec.tokens) * column_tiles
+        matrix = index // per_matrix
+        batch, begin, end, index = matrix, zero, m, index % per_matrix
+
+    band_start = index // (_BAND * column_tiles) * _BAND
+    band = tl.maximum(tl.minimum(tl.cdiv(end - begin, spec.tokens) - band_start, _BAND), 1)
+    index -= band_start * column_tiles
+    first_token = begin + (band_start + index % band) * spec.tokens
+    has_weights = (matrix < count) & (begin < end)
+    matrix = tl.where(has_weights, matrix, 0)
+    tile = Tile(batch, matrix, index // band * spec.columns, first_token, end, has_weights)
+    return group, tile
+
+
+@triton.jit
+def depth_steps(tile: Tile, k: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """This program's run of main-loop steps. The programs of a tile are adjacent."""
+    steps = tl.where(tile.has_weights, tl.cdiv(k, spec.depth), 0)
+    part = tl.program_id(0) % spec.split
+    return steps * part // spec.split, steps * (part + 1) // spec.split
+
+
+@triton.jit
+def tile_weights(group: tl.tensor, tile: Tile, spec: tl.constexpr) -> tl.tuple:
+    """For each of the tile's weight rows, pointers to its codes (bytes) and its `scale_words`.
+
+    Rows past N repeat the last one, so loads need no mask for them.
+    """
+    n = record.size(group, record.N, spec)
+    k = record.size(group, record.K, spec, spec.k_multiple)
+    places = tl.arange(0, spec.weight_rows)
+    codes = record.aligned_pointer(group, record.B, tl.uint8, spec)
+    scales = record.aligned_pointer(group, record.B + record.SCALES, tl.int32, spec)
+    if spec.activation is not None:
+        is_up = places // 8 % 2 == 1
+        places = places // 16 * 8 + places % 8
+        codes = tl.where(is_up, record.aligned_pointer(group, record.B2, tl.uint8, spec), codes)
+        up_scales = record.aligned_pointer(group, record.B2 + record.SCALES, tl.int32, spec)
+        scales = tl.where(is_up, up_scales, scales)
+    rows = tl.minimum(tile.first_column + places, n - 1)
+    codes += (tile.matrix.to(tl.int64) * n + rows) * row_bytes(k, spec)
+    return codes, scale_words(scales, tile.matrix, rows, n, k)
+
+
+@triton.jit
+def row_bytes(k: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """K / 2, in a form that shows the compiler its alignment."""
+    return k // spec.k_multiple * (spec.k_multiple // 2)
+
+
+@triton.jit
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right)
+
+
+@triton.jit
+def _find_expert(
+    group: tl.tensor,
+    index: tl.tensor,
+    m: tl.tensor,
+    count: tl.tensor,
+    column_tiles: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """Ends are forced to rise and to stay within M. One expert past the last takes the rest."""
+    offsets = record.pointer(group, record.OFFSETS, tl.int32, spec)
+    experts = tl.arange(0, spec.expert_slots)
+    wanted_ends = tl.load(offsets + experts, experts < count, other=m)
+    wanted_begins = tl.load(offsets + experts - 1, (experts > 0) & (experts <= count), other=0)
+    begins = tl.minimum(tl.maximum(tl.associative_scan(wanted_begins, 0, _larger), 0), m)
+    ends = tl.minimum(tl.maximum(wanted_ends, begins), m)
+    tiles = tl.where(experts <= count, tl.cdiv(ends - begins, spec.tokens) * column_tiles, 0)
+    index_within = index - (tl.cumsum(tiles, 0) - tiles)
+    mine = (index_within >= 0) & (index_within < tiles)
+    return (
+        tl.sum(tl.where(mine, experts, 0)),
+        tl.sum(tl.where(mine, begins, 0)),
+        tl.sum(tl.where(mine, ends, 0)),
+        tl.sum(tl.where(mine, index_within, 0)),
+    )
+
+
+@triton.jit
+def scale_words(
+    scales: tl.tensor, matrix: tl.tensor, rows: tl.tensor, height: tl.tensor, k: tl.tensor
+) -> tl.tensor:
+    """Int32 pointers to the first four scales of `rows`. The next four lie 128 words on."""
+    atom_rows = matrix.to(tl.int64) * tl.cdiv(height, 128) + rows // 128
+    return scales + atom_rows * tl.cdiv(k, 64) * 128 + rows % 32 * 4 + rows // 32 % 4
