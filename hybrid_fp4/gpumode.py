@@ -52,7 +52,10 @@ def grouped_gemm(data: Sequence[Any], *, backend: str = "auto") -> list[torch.Te
     """`([(a, b, c)], [(sfa, sfb)], [(sfa_p, sfb_p)], [(m, n, k, l)])`; returns each `c`."""
     tensors, _, scales, _ = _unpack("data", data, 4)
     _unpack("data[2]", scales, len(tensors))
-    all_a, all_b, all_out, results = [], [], [], []
+    all_a: list[NVFP4Tensor] = []
+    all_b: list[NVFP4Tensor] = []
+    all_out: list[torch.Tensor] = []
+    results = []
     for group, group_scales in zip(tensors, scales, strict=True):
         a, b, c = _unpack("each group of data[0]", group, 3)
         a_scales, b_scales = _unpack("each group of data[2]", group_scales, 2)

@@ -100,7 +100,7 @@ def _load_decoded(
     word_rows = tl.multiple_of(codes.to(tl.pointer_type(tl.int16)), min(spec.k_multiple // 2, 16))
     codes = word_rows[:, None] + words
     scales += step.to(tl.int64) * 256
-    if spec.k_multiple % DEPTH == 0:
+    if spec.k_multiple == DEPTH:
         packed = tl.load(codes + step * _WORDS)
         four_scales = tl.where(words < 16, tl.load(scales)[:, None], tl.load(scales + 128)[:, None])
     else:

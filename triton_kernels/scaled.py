@@ -48,7 +48,7 @@ def _load_step(
     atom_columns = step * atoms + tl.arange(0, atoms)[None, :]
     codes = codes[:, None] + across
     words = words[:, None] + atom_columns.to(tl.int64) * 128
-    if spec.k_multiple % spec.depth == 0:
+    if spec.k_multiple == spec.depth:
         packed = tl.load(codes)
         fours = tl.load(words)
     else:

@@ -36,8 +36,8 @@ def check_no_overlap(
         while later < len(spans) and spans[later].begin < first.end:
             second = spans[later]
             if (first.is_output or second.is_output) and not _side_by_side(first, second):
-                out, other = (first, second) if first.is_output else (second, first)
-                raise ValueError(f"{out.name} must not overlap {other.name} in memory")
+                output, other = (first, second) if first.is_output else (second, first)
+                raise ValueError(f"{output.name} must not overlap {other.name} in memory")
             later += 1
 
 

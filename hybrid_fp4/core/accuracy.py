@@ -65,11 +65,9 @@ def first_mismatch(outs: Sequence[torch.Tensor], expected: Sequence[Expected]) -
 
 
 def relative_error(outs: Sequence[torch.Tensor], expected: Sequence[Expected]) -> float:
-    """The norm of the error over the norm of the result."""
-    pairs = list(zip(outs, expected, strict=True))
-    error = sum(float((out - wanted.values).square().sum()) for out, wanted in pairs)
-    total = sum(float(wanted.values.square().sum()) for _, wanted in pairs)
-    return math.sqrt(error / total) if total else error
+    """The norm of the error over the norm of the result, however `outs` cuts up the elements."""
+    wanted = torch.cat([one.values.flatten() for one in expected])
+    return float((torch.cat([out.flatten() for out in outs]) - wanted).norm() / wanted.norm())
 
 
 def _magnitudes(tensor: NVFP4Tensor) -> NVFP4Tensor:

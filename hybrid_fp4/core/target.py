@@ -1,7 +1,7 @@
 """The GPU that a plan is made for, present or not."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -54,7 +54,7 @@ def target_of(device: torch.device) -> Target:
     """The target of a tensor's device, whose index is explicit."""
     if device.type != "cuda" or torch.version.hip:
         return CPU
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Target(
         card.major * 10 + card.minor,
         card.multi_processor_count,

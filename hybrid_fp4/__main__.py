@@ -1,0 +1,5 @@
+import sys
+
+from hybrid_fp4.cli import main
+
+sys.exit(main())

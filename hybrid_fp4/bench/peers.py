@@ -1,0 +1,206 @@
+"""The other libraries. Where one has several ways to run a problem, each is a contender.
+
+Decoding is free for them: cuBLAS gets both operands as 16-bit floats, and humming the activations.
+A dual product is one product on joined weights, then one fused SiLU-multiply.
+"""
+
+import copy
+import functools
+import importlib.util
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from hybrid_fp4.bench.workload import Call, Contender, Workload
+from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES
+from hybrid_fp4.core.scale_layout import from_blocked
+from hybrid_fp4.core.target import target_of
+from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of
+
+Maker = Callable[[Workload], Contender]
+
+
+def peers_for(workload: Workload) -> Iterator[tuple[str, Maker]]:
+    problem = workload.problem
+    several = len(workload.rows) > 1
+    alike = len({shape[1:] for shape in problem.shapes}) == 1
+    yield "cuBLAS", _cublas_batched if problem.form == "dense" else _cublas_one_by_one
+    if problem.form != "dense" and alike:
+        yield "cuBLAS", _grouped_mm
+    if alike and importlib.util.find_spec("humming"):
+        for gemm_type in ("grouped_contiguous", "indexed") if several else ("dense",):
+            yield "humming", functools.partial(_humming, gemm_type=gemm_type)
+    has_fp4_cores = target_of(workload.groups[0].b.device).has_fp4_cores
+    if has_fp4_cores and problem.a_format == "fp4" and problem.form != "experts":
+        yield "_scaled_mm", _scaled_mm
+
+
+def _cublas_batched(workload: Workload) -> Contender:
+    dtype = FLOAT_DTYPES[workload.problem.out_format]
+    a, b = _decoded(workload.groups[0].a, dtype), _joined_decoded(workload, dtype)
+    weights = torch.stack(b) if len(b) > 1 else b[0]
+
+    def fresh_call() -> Call:
+        own_a, own_b = a.clone(), weights.clone()
+        return lambda: [_gated(workload, own_a @ own_b.mT)]
+
+    return Contender(fresh_call, workload.input_bytes(2, 2))
+
+
+def _cublas_one_by_one(workload: Workload) -> Contender:
+    """The host is told the group sizes, and skips empty groups."""
+    dtype = FLOAT_DTYPES[workload.problem.out_format]
+    all_a = [_decoded(group.a, dtype) for group in workload.groups]
+    all_b = _joined_decoded(workload, dtype)
+    if workload.problem.form == "experts":
+        all_a = list(all_a[0].split(workload.rows))
+
+    def fresh_call() -> Call:
+        if workload.problem.form == "experts":
+            results = [all_a[0].new_empty(sum(workload.rows), len(all_b[0]))]
+            outs = list(results[0].split(workload.rows))
+        else:
+            results = outs = [torch.empty_like(group.out) for group in workload.groups]
+        parts = zip(all_a, all_b, outs, strict=True)
+        work = [(a.clone(), b.clone().T, out) for a, b, out in parts if len(a)]
+
+        def call() -> list[torch.Tensor]:
+            for a, b, out in work:
+                torch.mm(a, b, out=out)
+            return [_gated(workload, result) for result in results]
+
+        return call
+
+    return Contender(fresh_call, workload.input_bytes(2, 2))
+
+
+def _grouped_mm(workload: Workload) -> Contender:
+    """torch's one-launch kernel, which is for bf16."""
+    a = _all_rows(workload, torch.bfloat16)
+    b = torch.stack(_joined_decoded(workload, torch.bfloat16))
+    ends = torch.tensor(workload.rows, device=a.device).cumsum(0).int()
+
+    def fresh_call() -> Call:
+        own_a, own_b = a.clone(), b.clone().mT
+        return lambda: [_gated(workload, torch._grouped_mm(own_a, own_b, offs=ends))]
+
+    return Contender(fresh_call, workload.input_bytes(2, 2))
+
+
+def _humming(workload: Workload, gemm_type: str) -> Contender:
+    from humming.forward import humming_forward
+    from humming.tune import get_heuristics_config
+
+    a = _all_rows(workload, FLOAT_DTYPES[workload.problem.out_format])
+    layer = _humming_layer(workload, a.dtype)
+    config = get_heuristics_config(layer.humming_config, shape_m=len(a), gemm_type=gemm_type)
+    options: dict[str, Any] = {
+        "weight_scale_2": layer.weight_scale_2,
+        "locks": layer.locks,
+        "compute_config": json.dumps({"gemm_type": gemm_type}),
+        "tuning_config": json.dumps(config),
+    }
+    starts = [0, *itertools.accumulate(workload.rows)]
+    if gemm_type == "grouped_contiguous":
+        options["expert_layout"] = torch.tensor(starts, device=a.device)
+    elif gemm_type == "indexed":
+        block = config["block_shape"][0]
+        rows, experts = [], []
+        for expert, (begin, end) in enumerate(itertools.pairwise(starts)):
+            padded = [*range(begin, end), *[len(a)] * ((begin - end) % block)]
+            rows += padded
+            experts += [expert] * (len(padded) // block)
+        routing = {"sorted_ids": rows, "expert_ids": experts, "num_tokens_padded": len(rows)}
+        for name, values in routing.items():
+            options[name] = torch.tensor(values, dtype=torch.int32, device=a.device)
+
+    def fresh_call() -> Call:
+        inputs = a.clone(), layer.weight.clone(), layer.weight_scale.clone()
+        return lambda: [_gated(workload, humming_forward(layer.humming_config, *inputs, **options))]
+
+    return Contender(fresh_call, workload.input_bytes(per_activation=2))
+
+
+def _humming_layer(workload: Workload, dtype: torch.dtype) -> Any:
+    from humming.layer import HummingLayer
+
+    matrices = _weight_matrices(workload)
+    n, k = matrices[0][0].shape
+    data = torch.stack([torch.cat([b.data for b in parts]) for parts in matrices])
+    scales = torch.stack(
+        [torch.cat([from_blocked(b.scales, n, k // BLOCK) for b in parts]) for parts in matrices]
+    )
+    layer = HummingLayer(
+        shape_n=data.shape[1],
+        shape_k=k,
+        torch_dtype=dtype,
+        num_experts=len(matrices) if len(matrices) > 1 else None,
+        weight_config={"quant_method": "modelopt", "quant_algo": "nvfp4"},
+    ).to(data.device)
+    layer.load_from_tensors(
+        {
+            "weight": data.squeeze(0),
+            "weight_scale": scales.squeeze(0),
+            "weight_scale_2": torch.ones_like(layer.weight_scale_2),
+        }
+    )
+    layer.transform()
+    return layer
+
+
+def _scaled_mm(workload: Workload) -> Contender:
+    dtype = FLOAT_DTYPES[workload.problem.out_format]
+    count = workload.problem.count
+    all_a = [
+        matrix_of(group.a, index)
+        for group in workload.groups
+        if isinstance(group.a, NVFP4Tensor)
+        for index in range(count)
+    ]
+    pairs = []
+    for a, parts in zip(all_a, _weight_matrices(workload), strict=True):
+        n, k = parts[0].shape
+        scales = torch.cat([from_blocked(b.scales, n, k // BLOCK) for b in parts])
+        pairs.append((a, NVFP4Tensor.from_rowmajor(torch.cat([b.data for b in parts]), scales)))
+
+    def multiply(a: NVFP4Tensor, b: NVFP4Tensor) -> torch.Tensor:
+        a_codes, b_codes = (x.data.view(torch.float4_e2m1fn_x2) for x in (a, b))
+        return torch._scaled_mm(a_codes, b_codes.T, a.scales, b.scales, out_dtype=dtype)
+
+    def fresh_call() -> Call:
+        own = copy.deepcopy(pairs)
+        return lambda: [_gated(workload, multiply(a, b)) for a, b in own]
+
+    return Contender(fresh_call, workload.input_bytes())
+
+
+def _weight_matrices(workload: Workload) -> list[list[NVFP4Tensor]]:
+    """Each weight matrix, with its up matrix beside it in a dual product."""
+    return [
+        [matrix_of(b, index) for b in (group.b, group.b2) if b is not None]
+        for group in workload.groups
+        for index in range(workload.problem.count)
+    ]
+
+
+def _joined_decoded(workload: Workload, dtype: torch.dtype) -> list[torch.Tensor]:
+    return [torch.cat([b.dequantize(dtype) for b in parts]) for parts in _weight_matrices(workload)]
+
+
+def _decoded(a: NVFP4Tensor | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return a.dequantize(dtype) if isinstance(a, NVFP4Tensor) else a.to(dtype)
+
+
+def _all_rows(workload: Workload, dtype: torch.dtype) -> torch.Tensor:
+    return torch.cat([_decoded(group.a, dtype).flatten(0, -2) for group in workload.groups])
+
+
+def _gated(workload: Workload, joined: torch.Tensor) -> torch.Tensor:
+    if not workload.problem.dual:
+        return joined
+    from hybrid_fp4.bench.gate import silu_multiply
+
+    return silu_multiply(joined)

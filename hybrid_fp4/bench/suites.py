@@ -1,0 +1,64 @@
+"""The benchmark's shapes, written as users write their own."""
+
+import re
+
+from hybrid_fp4.api.explanation import pose
+from hybrid_fp4.core.problem import Problem
+
+_LAYERS = ("7168x16384", "4096x7168", "7168x2048")
+
+SUITES = {
+    "gemm": [f"128x{layer}" for layer in _LAYERS],
+    "dual": [
+        f"dual_gemm {sizes}"
+        for sizes in ("256x4096x7168", "512x4096x7168", "256x3072x4096", "512x3072x7168")
+    ],
+    "grouped": [
+        "grouped_gemm [80,176,128,72,64,248,96,160]x4096x7168",
+        "grouped_gemm [40,76,168,72,164,148,196,160]x7168x2048",
+        "grouped_gemm [192,320]x3072x4096",
+        "grouped_gemm [128,384]x4096x1536",
+    ],
+    "decode": [f"{m}x{layer}" for layer in _LAYERS for m in (1, 16, 64)],
+    "gemv": ["1x7168x16384", "1x4096x7168 L=8", "1x7168x2048 L=4"],
+    "large": ["4096x4096x7168"],
+    # 1, 32 and 1024 tokens, each sent to 8 experts.
+    "moe": [
+        f"{op} {8 * tokens}x{layer} E=128"
+        for tokens in (1, 32, 1024)
+        for op, layer in (("grouped_dual_gemm", "768x2048"), ("grouped_gemm", "2048x768"))
+    ],
+}
+
+CPU_SUITES = {
+    "small": [
+        "1x512x1024",
+        "128x256x512",
+        "dual_gemm 64x256x512",
+        "grouped_gemm [8,40,16]x256x512",
+        "grouped_dual_gemm 64x128x256 E=16",
+    ]
+}
+
+_SIZES = r"(\d+|\[\d+(?:,\s*\d+)*\])"
+_SHAPE = re.compile(rf"(?:([a-z_]+)[\s:]+)?{_SIZES}x{_SIZES}x{_SIZES}(?:[\s:]+([leg])=(\d+))?")
+
+
+def parse_shape(text: str, a_format: str = "fp4") -> Problem:
+    """The inverse of `str(problem)`. The op may be left out for a plain or grouped product."""
+    match = _SHAPE.fullmatch(text.strip().lower())
+    if match is None:
+        raise ValueError(
+            "a shape is '[OP] MxNxK [L=BATCH | E=EXPERTS]', such as 128x4096x7168, "
+            f"'dual_gemm 64x512x256' or 'grouped_gemm [8,24]x512x256'; got {text!r}"
+        )
+    op, *sizes, letter, count = match.groups()
+    m, n, k = ([int(size) for size in re.findall(r"\d+", column)] for column in sizes)
+    if 0 in (*m, *n, *k, int(count or 1)):
+        raise ValueError(f"a shape's sizes must be above zero, got {text!r}")
+    if letter == "g":
+        m *= int(count)
+    op = op or ("grouped_gemm" if "[" in text or letter in ("e", "g") else "gemm")
+    batch = int(count) if letter == "l" else 1
+    problem = pose(op, m, n, k, batch, int(count) if letter == "e" else None, a_format)
+    return problem._replace(out_format="bf16" if a_format == "bf16" else "fp16")

@@ -1,0 +1,58 @@
+"""Times the candidate kernels of a problem."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from hybrid_fp4.bench.measure import checked_error
+from hybrid_fp4.bench.roofline import measure_roofline
+from hybrid_fp4.bench.timing import time_contenders
+from hybrid_fp4.bench.workload import Workload
+from hybrid_fp4.core.kernel import Kernel
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import Target, target_of
+from hybrid_fp4.dispatch import registry
+
+_TIMED_TOGETHER = 16
+_ROUNDS = 5
+
+
+def shortlist(problem: Problem, target: Target, per_backend: int) -> list[Kernel]:
+    return [
+        kernel
+        for backend in registry.GPU_BACKENDS
+        for kernel in registry.candidates(backend, problem, target)[:per_backend]
+    ]
+
+
+def compile_in_parallel(work: Iterable[tuple[Kernel, Problem]], target: Target) -> None:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda pair: pair[0].build(pair[1], target), work))
+
+
+def time_kernels(
+    problem: Problem, kernels: Sequence[Kernel], device: torch.device
+) -> dict[Kernel, float]:
+    """Microseconds, fastest first. Each kernel's result is checked before it is timed."""
+    target, workload = target_of(device), Workload(problem, device)
+    floor = measure_roofline(device, problem.a_format).floor(workload)
+    times: dict[Kernel, float] = {}
+    for first in range(0, len(kernels), _TIMED_TOGETHER):
+        contenders = {
+            kernel: workload.through_runner(kernel.load(problem, target, device))
+            for kernel in kernels[first : first + _TIMED_TOGETHER]
+        }
+        for kernel, contender in contenders.items():
+            checked_error(kernel.name, contender, workload)
+        times |= time_contenders(contenders, floor, _ROUNDS)
+    return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def table_entry(times: dict[Kernel, float]) -> dict[str, float]:
+    """Each back end's fastest kernel."""
+    fastest: dict[str, Kernel] = {}
+    for kernel in times:
+        fastest.setdefault(kernel.backend, kernel)
+    return {kernel.name: round(times[kernel], 2) for kernel in fastest.values()}

@@ -1,0 +1,110 @@
+"""The data of one benchmark row, which every contender shares, and our own contenders."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from hybrid_fp4.api import products
+from hybrid_fp4.core import accuracy
+from hybrid_fp4.core.kernel import Runner
+from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.samples import random_groups
+from hybrid_fp4.core.tensor import NVFP4Tensor
+
+NVFP4_BYTES = 0.5 + 1 / 16
+
+_EXPERTS_PER_TOKEN = 8
+_THREE_OCTAVES = 3 * 8
+
+Call = Callable[[], Sequence[torch.Tensor]]
+
+
+class Contender(NamedTuple):
+    fresh_call: Callable[[], Call]
+    """Each result works on its own copy of the inputs."""
+    input_bytes: float
+
+
+class Workload:
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self.problem = problem
+        self.rows = _rows_per_matrix(problem)
+        """For each weight matrix, the rows of `a` that it meets."""
+        ends = torch.tensor(self.rows).cumsum(0).tolist() if problem.form == "experts" else None
+        self.groups = random_groups(problem, device, ends=ends)
+        for group in self.groups:
+            # Not every peer takes a global scale, so the block scales keep the results in range.
+            for tensor in (group.a, group.b, group.b2):
+                if isinstance(tensor, NVFP4Tensor):
+                    tensor.scales.view(torch.uint8).sub_(_THREE_OCTAVES)
+                    tensor.global_scale.fill_(1)
+        self.expected = [accuracy.expect(problem.activation, group) for group in self.groups]
+
+    def input_bytes(
+        self, per_activation: float | None = None, per_weight: float = NVFP4_BYTES
+    ) -> float:
+        """What a call must read. The weights of an empty expert do not count."""
+        if per_activation is None:
+            per_activation = NVFP4_BYTES if self.problem.a_format == "fp4" else 2
+        shapes = self.problem.shapes * self.problem.count
+        return sum(
+            (rows * per_activation + (1 + self.problem.dual) * n * per_weight) * k
+            for rows, (_, n, k) in zip(self.rows, shapes, strict=True)
+            if rows
+        )
+
+    def through_api(self, backend: str) -> Contender:
+        return self._contender(functools.partial(call_api, self.problem, backend=backend))
+
+    def through_runner(self, runner: Runner) -> Contender:
+        return self._contender(runner)
+
+    def _contender(self, run: Runner) -> Contender:
+        def fresh_call() -> Call:
+            groups = [Operands._make(map(_copy, group)) for group in self.groups]
+
+            def call() -> list[torch.Tensor]:
+                run(groups)
+                return [group.out for group in groups]
+
+            return call
+
+        return Contender(fresh_call, self.input_bytes())
+
+
+def call_api(problem: Problem, groups: Sequence[Operands], backend: str) -> None:
+    """Computes the problem as a user would."""
+    a, b, out, b2, bias, offsets = groups[0]
+    gate = problem.activation or ""
+    if problem.form == "list":
+        all_a, all_b, outs, *_ = zip(*groups, strict=True)
+        products.grouped_gemm(all_a, all_b, out=outs, backend=backend)
+    elif offsets is not None and b2 is not None:
+        products.grouped_dual_gemm(
+            a, b, b2, offsets=offsets, activation=gate, out=out, backend=backend
+        )
+    elif offsets is not None:
+        products.grouped_gemm(a, b, offsets=offsets, out=out, backend=backend)
+    elif b2 is not None:
+        products.dual_gemm(a, b, b2, activation=gate, out=out, backend=backend)
+    else:
+        products.gemm(a, b, bias=bias, out=out, backend=backend)
+
+
+def _copy(value: NVFP4Tensor | torch.Tensor | None) -> NVFP4Tensor | torch.Tensor | None:
+    if isinstance(value, NVFP4Tensor):
+        return NVFP4Tensor(value.data.clone(), value.scales.clone(), value.global_scale.clone())
+    return None if value is None else value.clone()
+
+
+def _rows_per_matrix(problem: Problem) -> list[int]:
+    """Experts are routed as in a model: each token picks several, at random."""
+    if problem.form != "experts":
+        return [m for m, _, _ in problem.shapes] * problem.count
+    rows, picks = problem.shapes[0][0], min(_EXPERTS_PER_TOKEN, problem.count)
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.rand(rows // picks + 1, problem.count, generator=generator)
+    return scores.topk(picks).indices.flatten()[:rows].bincount(minlength=problem.count).tolist()

@@ -1,0 +1,182 @@
+"""The `hybrid-fp4` command."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+from hybrid_fp4.bench import measure, suites, tuner
+from hybrid_fp4.bench.report import Report
+from hybrid_fp4.core.cases import cases_for
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.problem import A_FORMATS, Problem
+from hybrid_fp4.core.target import ARCHITECTURES, Target, default_device, target_for_arch, target_of
+from hybrid_fp4.dispatch import plan, registry, tuning
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options) or 0
+    except (ValueError, OSError, UnsupportedError, measure.WrongResultError) as error:
+        print(f"hybrid-fp4: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("hybrid-fp4", description="NVFP4 matrix products for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    shape_help = "'[OP] MxNxK [L=BATCH | E=EXPERTS]', such as 'grouped_gemm [8,24]x512x256'"
+
+    def command(
+        run: Callable[..., int | None], takes_suites: bool = False
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            run.__name__.strip("_"), help=run.__doc__, description=run.__doc__
+        )
+        sub.set_defaults(run=run)
+        if takes_suites:
+            sub.add_argument("--suite", nargs="+", action="extend", choices=suites.SUITES)
+            sub.add_argument("--shape", nargs="+", action="extend", help=shape_help)
+            sub.add_argument("--activations", choices=A_FORMATS, default="fp4")
+        return sub
+
+    bench = command(_bench, takes_suites=True)
+    bench.add_argument("--json", type=Path, metavar="FILE")
+    bench.add_argument("--markdown", type=Path, metavar="FILE")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="needs matplotlib and a GPU")
+
+    tune = command(_tune, takes_suites=True)
+    tune.add_argument("--candidates", type=int, default=12, help="kernels to time per back end")
+    tune.add_argument("--out", type=Path, metavar="FILE", help="instead of this user's table")
+
+    explain = command(_explain)
+    explain.add_argument("shape", nargs="+", help=shape_help)
+    explain.add_argument("--activations", choices=A_FORMATS, default="fp4")
+    explain.add_argument("--arch", help="such as sm_90; by default this GPU, or all with none")
+    explain.add_argument("--gpu", help="the card whose tuning table applies")
+    explain.add_argument("--backend", choices=("auto", *registry.BACKENDS), default="auto")
+
+    compile_ = command(_compile)
+    compile_.add_argument("--arch", required=True, help="such as sm_100")
+    compile_.add_argument("--out", required=True, type=Path, metavar="DIR")
+    return parser
+
+
+def _bench(options: argparse.Namespace) -> None:
+    """Compare the back ends with other libraries."""
+    device = default_device()
+    gpu = target_of(device).name or None
+    if options.plot and not (gpu and importlib.util.find_spec("matplotlib")):
+        raise ValueError("--plot needs a GPU and matplotlib (pip install matplotlib)")
+    for path in filter(None, (options.json, options.markdown, options.plot)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    rows = []
+    progress = tqdm(_problems(options, has_gpu=bool(gpu)), leave=False, disable=None)
+    for suite, problem in progress:
+        progress.set_description(str(problem))
+        if gpu:
+            rows.append(measure.measure_on_gpu(suite, problem, device))
+        else:
+            rows.append(measure.measure_on_cpu(suite, problem))
+    report = Report(gpu, options.activations, _versions(), rows)
+    print(report.text("simple"), end="")
+    if options.json:
+        options.json.write_text(report.json())
+    if options.markdown:
+        options.markdown.write_text(report.text("github"))
+    if options.plot:
+        report.plot(options.plot)
+
+
+def _tune(options: argparse.Namespace) -> None:
+    """Time the candidate kernels on this GPU, and save the fastest for the dispatcher."""
+    if options.candidates < 1:
+        raise ValueError(f"--candidates must be at least 1, got {options.candidates}")
+    problems = dict.fromkeys(problem for _, problem in _problems(options, has_gpu=True))
+    device, target = _require_gpu("tune")
+    path = options.out or tuning.user_table_path(target.name)
+    try:
+        tuning.read_table(path)
+    except ValueError as error:
+        raise ValueError(f"cannot add to {path}: {error}. Delete or move it.") from error
+    for problem in tqdm(problems, leave=False, disable=None):
+        kernels = tuner.shortlist(problem, target, options.candidates)
+        tuner.compile_in_parallel(((kernel, problem) for kernel in kernels), target)
+        entry = tuner.table_entry(tuner.time_kernels(problem, kernels, device))
+        tuning.update_table(path, target.name, {tuning.key_of(problem): entry})
+        tqdm.write(f"{problem}: " + ", ".join(f"{name} {us} us" for name, us in entry.items()))
+    print(f"Saved to {path}")
+
+
+def _explain(options: argparse.Namespace) -> None:
+    """Show which kernel a shape gets, and why. Needs no GPU."""
+    problem = suites.parse_shape(" ".join(options.shape), options.activations)
+    here = target_for_arch(options.arch) if options.arch else target_of(default_device())
+    rows = []
+    for target in [here] if options.arch or here.capability else ARCHITECTURES.values():
+        named = target._replace(name=options.gpu or target.name)
+        try:
+            choice = plan.choose(problem, named, plan.resolve_backend(options.backend))
+            rows.append((target.arch, *choice.plan))
+        except UnsupportedError as error:
+            rows.append((target.arch, "-", "-", str(error)))
+    print(f"{problem}, {problem.a_format} activations\n")
+    print(tabulate(rows, ("arch", *plan.Plan._fields)))
+
+
+def _compile(options: argparse.Namespace) -> None:
+    """Build every kernel of an architecture, and write its PTX. Needs no GPU."""
+    target = target_for_arch(options.arch)
+    work = [
+        (k, case.problem) for k in registry.gpu_kernels(target) for case in cases_for(k, target)
+    ]
+    if not work:
+        raise ValueError(f"there are no kernels for {options.arch}")
+    tuner.compile_in_parallel(tqdm(work, leave=False, disable=None), target)
+    written = set()
+    for kernel, problem in work:
+        for binary in kernel.build(problem, target):
+            path = options.out / kernel.backend / f"{binary.name}.ptx"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(binary.ptx)
+            written.add(path)
+    print(f"Wrote {len(written)} files under {options.out}")
+
+
+def _problems(options: argparse.Namespace, has_gpu: bool) -> list[tuple[str, Problem]]:
+    chosen = {"custom": options.shape} if options.shape else {}
+    if options.suite or not options.shape:
+        names = options.suite or suites.SUITES
+        chosen |= {name: suites.SUITES[name] for name in names} if has_gpu else suites.CPU_SUITES
+    return [
+        (suite, suites.parse_shape(shape, options.activations))
+        for suite, shapes in chosen.items()
+        for shape in shapes
+    ]
+
+
+def _require_gpu(command: str) -> tuple[torch.device, Target]:
+    device = default_device()
+    target = target_of(device)
+    if target.capability < 80:
+        raise UnsupportedError(
+            f"{command} needs an NVIDIA GPU of sm_80 or later, got {target.arch}"
+        )
+    return device, target
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in ("torch", "triton", "humming-kernels"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
