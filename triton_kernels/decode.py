@@ -83,7 +83,7 @@ def expand(call: tl.tuple, spec: tl.constexpr) -> None:
     expanded = record.aligned_pointer(group, record.EXPANDED, _mma_type(spec.a_format), spec)
     expanded += ((batch.to(tl.int64) * m + tokens)[:, None] * steps + step) * DEPTH
     for position in tl.static_range(4):
-        places = position * _WORDS + tl.arange(0, _WORDS)[None, :]
+        places = tl.arange(0, _WORDS)[None, :] + position * _WORDS
         tl.store(expanded + places, parts[position], (tokens < m)[:, None])
 
 
@@ -99,7 +99,7 @@ def _load_decoded(
     words = tl.arange(0, _WORDS)[None, :]
     word_rows = tl.multiple_of(codes.to(tl.pointer_type(tl.int16)), min(spec.k_multiple // 2, 16))
     codes = word_rows[:, None] + words
-    scales += step.to(tl.int64) * 256
+    scales += tl.cast(step, tl.int64) * 256
     if spec.k_multiple == DEPTH:
         packed = tl.load(codes + step * _WORDS)
         four_scales = tl.where(words < 16, tl.load(scales)[:, None], tl.load(scales + 128)[:, None])
@@ -107,7 +107,7 @@ def _load_decoded(
         # Scales past K are padding, and may be NaN.
         inside = words < (k - step * DEPTH) // spec.k_multiple * (spec.k_multiple // 4)
         packed = tl.load(codes + step * _WORDS, inside, other=0)
-        second = tl.load(scales + 128, step * DEPTH + 64 < k, other=0)
+        second = tl.load(scales + tl.where(k > step * DEPTH + 64, 128, 0))
         four_scales = tl.where(words < 16, tl.load(scales)[:, None], second[:, None])
         four_scales = tl.where(inside, four_scales, 0)
     scale_bytes = four_scales >> (words // 4 % 4 * 8)

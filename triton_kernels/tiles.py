@@ -40,7 +40,7 @@ def find_tile(call: tl.tuple, index: tl.tensor, spec: tl.constexpr) -> tl.tuple:
         matrix = index // per_matrix
         batch, begin, end, index = matrix, zero, m, index % per_matrix
 
-    band_start = index // (_BAND * column_tiles) * _BAND
+    band_start = index // (column_tiles * _BAND) * _BAND
     band = tl.maximum(tl.minimum(tl.cdiv(end - begin, spec.tokens) - band_start, _BAND), 1)
     index -= band_start * column_tiles
     first_token = begin + (band_start + index % band) * spec.tokens
