@@ -40,7 +40,7 @@ def random_groups(
             a = torch.randn(*batch, m, k, generator=generator, device=device)
             a = a.to(FLOAT_DTYPES[problem.a_format])
         b, *b2 = (
-            random_nvfp4((*stack, n, k), generator, typical=1 / math.sqrt(k))
+            random_nvfp4((*stack, n, k), generator, typical=1 / math.sqrt(k or 1))
             for _ in range(1 + problem.dual)
         )
         out = torch.full(

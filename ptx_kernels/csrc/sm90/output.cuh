@@ -6,21 +6,38 @@
 // One panel's sums: [slab][half * 2 + token parity].
 using PanelSums = float[kSlabs][4];
 
-class OutputWriter {
- public:
-  // Loads the scales and the bias, so construct it before the main loop, which hides the wait.
-  DEVICE OutputWriter(const Group& group, const Tile& tile, int warp, Shared shared)
-      : group_(group),
-        tile_(tile),
-        scales_(group, tile),
-        first_column_(tile.first_column + warp * kWarpColumns),
-        staging_(shared.staging(warp)) {
+// Loaded before the main loop, which hides the wait.
+struct EpilogueInputs {
+  TileScales<kAFormat, kActivation> scales;
+  float bias[kWarpBlocks] = {};
+
+  DEVICE EpilogueInputs(const Group& group, const Tile& tile, int warp) : scales(group, tile) {
     if constexpr (!kDual && kForm == Form::dense) {
+      const int column = tile.first_column + warp * kWarpColumns + lane_index() / 4;
 #pragma unroll
       for (int block = 0; block < kWarpBlocks; ++block) {
-        bias_[block] = load_bias(group, tile, first_column_ + block * 8 + lane_index() / 4);
+        bias[block] = load_bias(group, tile, column + block * 8);
       }
     }
+  }
+};
+
+class OutputWriter {
+ public:
+  DEVICE OutputWriter(const Group& group, const Tile& tile, const EpilogueInputs& inputs,
+                      Shared shared)
+      : inputs_(inputs) {
+    // Read anew, so that nothing derived from it occupies a register during the main loop.
+    uint32_t thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    lane_ = thread % kWarpSize;
+    staging_ = shared.staging(thread / kWarpSize);
+    const int first_column = tile.first_column + thread / kWarpSize * kWarpColumns;
+    out_ = output_address<kOutFormat>(group, tile, tile.first_token, first_column);
+    n_ = group.n;
+    columns_ = group.n - first_column;
+    token_begin_ = tile.token_begin - tile.first_token;
+    token_end_ = tile.token_end - tile.first_token;
   }
 
   DEVICE void write(int panel, const PanelSums& sums) const {
@@ -30,9 +47,10 @@ class OutputWriter {
       const int block = index / 2, parity = index % 2;
       if constexpr (kDual) {
         values[block][parity] =
-            scales_.gated(sums[block][parity], sums[block][2 + parity], kSumGain);
+            inputs_.scales.gated(sums[block][parity], sums[block][2 + parity], kSumGain);
       } else {
-        values[block][parity] = scales_.plain(sums[index / 4][index % 4], bias_[block], kSumGain);
+        values[block][parity] =
+            inputs_.scales.plain(sums[index / 4][index % 4], inputs_.bias[block], kSumGain);
       }
     }
     if constexpr (kWideStores) {
@@ -40,8 +58,8 @@ class OutputWriter {
     } else {
 #pragma unroll
       for (int index = 0; index < kWarpBlocks * 2; ++index) {
-        const int token = lane_index() % 4 * 2 + index % 2;
-        const int column = index / 2 * 8 + lane_index() / 4;
+        const int token = lane_ % 4 * 2 + index % 2;
+        const int column = index / 2 * 8 + lane_ / 4;
         if (owns(panel, token, column)) {
           store_output<kOutFormat>(address(panel, token, column), values[index / 2][index % 2]);
         }
@@ -60,23 +78,22 @@ class OutputWriter {
     for (int block = 0; block < kWarpBlocks; ++block) {
       pairs[block] = round_to_pair<kOutFormat>(values[block][0], values[block][1]);
     }
-    const uint32_t lane = lane_index() % kWarpColumns;
+    const uint32_t lane = lane_ % kWarpColumns;
     store_matrices_transposed(staged(lane % 8, lane / 8), pairs);
     __syncwarp();
     const uint32_t token = lane / kWarpBlocks, block = lane % kWarpBlocks;
     uint32_t words[4];
     load_shared(words, staged(token, block));
     __syncwarp();
-    if (lane_index() < kWarpColumns && owns(panel, token, block * 8)) {
+    if (lane_ < kWarpColumns && owns(panel, token, block * 8)) {
       *reinterpret_cast<uint4*>(address(panel, token, block * 8)) =
           make_uint4(words[0], words[1], words[2], words[3]);
     }
   }
 
   DEVICE bool owns(int panel, int token, int column) const {
-    const int row = tile_.first_token + panel * kPanelTokens + token;
-    return (kForm != Form::experts || row >= tile_.token_begin) && row < tile_.token_end &&
-           first_column_ + column < n_;
+    const int row = panel * kPanelTokens + token;
+    return (kForm != Form::experts || row >= token_begin_) && row < token_end_ && column < columns_;
   }
 
   DEVICE uint8_t* address(int panel, int token, int column) const {
@@ -84,14 +101,10 @@ class OutputWriter {
            int64_t{panel} * n_ * (kPanelTokens * kBytesOf<kOutFormat>);
   }
 
-  const Group& group_;
-  const Tile& tile_;
-  const TileScales<kAFormat, kActivation> scales_;
-  const int first_column_;
-  const uint32_t staging_;
-  const int n_ = group_.n;
-  uint8_t* const out_ = output_address<kOutFormat>(group_, tile_, tile_.first_token, first_column_);
-  float bias_[kWarpBlocks] = {};
+  const EpilogueInputs& inputs_;
+  uint32_t lane_, staging_;
+  uint8_t* out_;  // The warp's first column of the tile's first token.
+  int n_, columns_, token_begin_, token_end_;
 };
 
 DEVICE void write_whole_sums(const Sums& sums, const Work& work, const OutputWriter& writer) {

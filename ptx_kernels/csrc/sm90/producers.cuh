@@ -57,6 +57,7 @@ DEVICE void prefetch_weights(const Table& table) {
   const Group& group = record.group;
   const int end = min(work.step_end, work.step_begin + kStages);
   if (!elect_one()) return;
+#pragma unroll 1
   for (int step = work.step_begin; step < end; ++step) {
 #pragma unroll
     for (int which = 0; which < kMatrices; ++which) {
@@ -100,6 +101,7 @@ DEVICE void produce_weights(const Table& table, Shared shared) {
     if constexpr (Table::kInGlobalMemory) {
       for (const TensorMap& map : record.maps) acquire_tensor_map(map);
     }
+#pragma unroll 1
     for (int step = work.step_begin; step < work.step_end; ++step, ring.advance()) {
       mbarrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
       if (elect_one()) {
@@ -136,6 +138,7 @@ DEVICE void load_panels(const Table& table, Shared shared) {
     const uint8_t* source = record.panels + first_step * step_bytes +
                             int64_t{work.tile.first_token} * (kPanelBytes / kPanelTokens);
     const uint32_t bytes = work.panels * kPanelBytes;
+#pragma unroll 1
     for (int step = work.step_begin; step < work.step_end; ++step, ring.advance()) {
       mbarrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
       if (elect_one()) {
@@ -184,6 +187,7 @@ DEVICE void make_panels(const Table& table, Shared shared, uint32_t turn) {
   for (Work work; queue.next(work);) {
     const int k = table[work.tile.group].group.k;
     const uint32_t panels = work.panels;
+#pragma unroll 1
     for (int step = work.step_begin; step < work.step_end; ++step, ring.advance()) {
       mbarrier_wait(shared.raw(ring.stage), ring.parity);
       const uint32_t stage = shared.stage(ring.stage);

@@ -11,10 +11,11 @@ DEVICE void consume(const Table& table, Shared shared, int warp) {
   Ring ring;
   for (Work work; queue.next(work);) {
     const Group& group = table[work.tile.group].group;
-    const OutputWriter writer(group, work.tile, warp, shared);
+    const EpilogueInputs inputs(group, work.tile, warp);
     Sums sums = {};
     accumulate(sums, work, WeightReader(work.tile, warp, group.k), shared, ring);
     if (EXPERIMENT & 1) release_next_launch();
+    const OutputWriter writer(group, work.tile, inputs, shared);
     if (cluster_size() > 1) return write_split_sums(sums, work, writer, warp, shared);
     write_whole_sums(sums, work, writer);
   }

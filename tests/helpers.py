@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.bench.workload import call_api
+from hybrid_fp4.core import accuracy
+from hybrid_fp4.core.samples import random_groups
+
+ROOT = Path(__file__).resolve().parent.parent
+CODE_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+    def run(self, problem, groups):
+        """A K that the ptx back end must refuse goes through `auto` instead."""
+        name = self.name
+        if name == "ptx" and any(k % 32 and m and n for m, n, k in problem.shapes):
+            with pytest.raises(fp4.UnsupportedError, match="multiple of 32"):
+                call_api(problem, groups, name)
+            name = "auto"
+        call_api(problem, groups, name)
+
+    def check(self, problem, **sample_options):
+        groups = random_groups(problem, self.device, **sample_options)
+        bands = [guarded(group.out) for group in groups]
+        groups = [group._replace(out=out) for group, (out, _) in zip(groups, bands, strict=True)]
+        self.run(problem, groups)
+        assert_right(problem, groups)
+        assert all(band.isnan().all() for _, pair in bands for band in pair)
+        return groups
+
+
+def assert_right(problem, groups):
+    expected = [accuracy.expect(problem.activation, group) for group in groups]
+    assert accuracy.first_mismatch([group.out for group in groups], expected) is None
+
+
+def guarded(like, margin=4096):
+    """A NaN tensor, and the NaN bands before and after it."""
+    buffer = like.new_full((like.numel() + 2 * margin,), torch.nan)
+    return buffer[margin:-margin].view(like.shape), (buffer[:margin], buffer[-margin:])
+
+
+def from_codes(codes, scale_bytes, global_scale=1.0, device="cpu"):
+    """`codes` is [rows, K]; `scale_bytes` broadcasts to [rows, K/16]."""
+    codes = torch.as_tensor(codes, dtype=torch.uint8)
+    scales = torch.as_tensor(scale_bytes, dtype=torch.uint8).expand(
+        len(codes), codes.shape[1] // 16
+    )
+    data = codes[:, 0::2] | codes[:, 1::2] << 4
+    return fp4.NVFP4Tensor.from_rowmajor(data, scales, global_scale).to(device)
+
+
+def bits(tensor):
+    return tensor.contiguous().flatten().view(torch.uint8).cpu()
+
+
+def run_python(*arguments, cwd=ROOT, python=sys.executable, **environment):
+    result = subprocess.run(
+        [python, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    return result.stdout

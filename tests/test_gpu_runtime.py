@@ -1,0 +1,117 @@
+"""Streams, threads, graphs, reused memory and large sizes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.bench.suites import SUITES, parse_shape
+from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.samples import random_groups
+from tests.helpers import assert_right
+
+EVERY_FORM = [
+    "4x512x2048",
+    "dual_gemm 200x512x1024",
+    "grouped_gemm [3,130,64]x[80,256,352]x[64,320,1024]",
+    "grouped_gemm 9x40x96 G=40",
+    "grouped_dual_gemm 300x256x512 E=8",
+]
+
+
+def tensors_of(group):
+    for value in group:
+        if isinstance(value, fp4.NVFP4Tensor):
+            yield from (value.data, value.scales, value.global_scale)
+        elif value is not None:
+            yield value
+
+
+@pytest.mark.parametrize("shape", [shape for shapes in SUITES.values() for shape in shapes])
+def test_benchmark_shapes(gpu_backend, shape):
+    gpu_backend.check(parse_shape(shape))
+
+
+@pytest.mark.parametrize("shape", EVERY_FORM)
+def test_a_graph_follows_changes_in_place(gpu_backend, shape):
+    """Capture also proves that a call neither synchronizes nor allocates outside torch."""
+    problem = parse_shape(shape)
+    groups = random_groups(problem, gpu_backend.device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        gpu_backend.run(problem, groups)
+    for seed in (1, 2):
+        fresh = random_groups(problem, gpu_backend.device, seed=seed)
+        for old, new in zip(groups, fresh, strict=True):
+            for destination, source in zip(tensors_of(old), tensors_of(new), strict=True):
+                destination.copy_(source)
+        graph.replay()
+        assert_right(problem, groups)
+
+
+@pytest.mark.parametrize("shape", EVERY_FORM)
+def test_threads_on_their_own_streams(gpu_backend, shape):
+    problem = parse_shape(shape)
+    all_groups = [random_groups(problem, gpu_backend.device, seed=seed) for seed in range(4)]
+    torch.cuda.synchronize()
+
+    def work(groups):
+        gpu_backend.run(problem, groups)  # This thread has no CUDA context yet.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(30):
+                groups[0].out.fill_(torch.nan)
+                gpu_backend.run(problem, groups)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, all_groups))
+    torch.cuda.synchronize()
+    for groups in all_groups:
+        assert_right(problem, groups)
+
+
+@pytest.mark.parametrize("m", [4, 300])
+def test_each_call_sees_the_one_before(gpu_backend, m):
+    """Launches start early, and a graph leaves no gap between them."""
+    b = random_groups(parse_shape(f"{m}x2048x2048"), gpu_backend.device)[0].b
+    chain = torch.randn(9, m, 2048, device=gpu_backend.device).half()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(8):
+            fp4.gemm(chain[index], b, out=chain[index + 1], backend=gpu_backend.name)
+    for _ in range(3):
+        chain.normal_()
+        graph.replay()
+        groups = [Operands(chain[index], b, chain[index + 1]) for index in range(8)]
+        assert_right(parse_shape("1x1x16"), groups)
+
+
+def test_another_weight_at_the_same_address(gpu_backend):
+    buffer = torch.empty(256 * 256, dtype=torch.uint8, device=gpu_backend.device)
+    for shape in ("8x256x512", "8x512x256", "8x128x1024"):
+        problem = parse_shape(shape)
+        (group,) = random_groups(problem, gpu_backend.device)
+        data = buffer.view(group.b.data.shape).copy_(group.b.data)
+        group = group._replace(b=fp4.NVFP4Tensor(data, group.b.scales, group.b.global_scale))
+        gpu_backend.run(problem, [group])
+        assert_right(problem, [group])
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(66_048, 33_024, 32), (256, 540_672, 8192), (270_336, 256, 8192)]
+)
+def test_offsets_beyond_32_bits(gpu_backend, m, n, k):
+    """The output, the weights and the expanded activations each pass 2^31 in one of these."""
+    ((a, b, *_),) = random_groups(parse_shape(f"{min(m, 256)}x256x{k}"), gpu_backend.device)
+
+    def repeated(tensor, rows):
+        times = rows // 256
+        data, scales = tensor.data.repeat(times, 1), tensor.scales.view(torch.uint8).repeat(times)
+        return fp4.NVFP4Tensor.from_blocked(data, scales, tensor.global_scale)
+
+    out = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=gpu_backend.device)
+    fp4.gemm(repeated(a, m), repeated(b, n), out=out, backend=gpu_backend.name)
+    corner = out[-256:, -256:]
+    assert_right(parse_shape("1x1x16"), [Operands(a, b, corner)])
+    assert (out.view(m // 256, 256, n // 256, 256) == corner[:, None]).all()

@@ -1,0 +1,120 @@
+import pytest
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.api import execution
+from tests.helpers import CODE_VALUES
+
+SHAPES = {
+    "gemm": [(128, 7168, 16384, 1), (128, 4096, 7168, 1), (128, 7168, 2048, 1)],
+    "gemv": [(7168, 1, 16384, 1), (4096, 1, 7168, 8), (7168, 1, 2048, 4)],
+    "dual_gemm": [
+        (256, 4096, 7168, 1),
+        (512, 4096, 7168, 1),
+        (256, 3072, 4096, 1),
+        (512, 3072, 7168, 1),
+    ],
+}
+GROUPS = [
+    [(m, 4096, 7168, 1) for m in (80, 176, 128, 72, 64, 248, 96, 160)],
+    [(m, 7168, 2048, 1) for m in (40, 76, 168, 72, 164, 148, 196, 160)],
+    [(m, 3072, 4096, 1) for m in (192, 320)],
+    [(m, 4096, 1536, 1) for m in (128, 384)],
+]
+
+
+def task_operand(rows, k, batch, device, whole_scales):
+    """Codes, row-major scales and permuted scales as the tasks lay them out, and the values."""
+    data = torch.randint(256, (batch, rows, k // 2), dtype=torch.uint8, device=device)
+    size = (batch, rows, k // 16)
+    scales = (
+        torch.randint(4, size, device=device)
+        if whole_scales
+        else torch.rand(size, device=device) / 4
+    )
+    scales = scales.to(torch.float8_e4m3fn)
+    atoms = torch.full(
+        (batch, -(-rows // 128), k // 64, 32, 4, 4), 0x7F, dtype=torch.uint8, device=device
+    )
+    r, c = torch.arange(rows, device=device)[:, None], torch.arange(k // 16, device=device)
+    atoms[:, r // 128, c // 4, r % 32, r // 32 % 4, c % 4] = scales.view(torch.uint8)
+    codes = torch.stack((data & 15, data >> 4), -1).flatten(-2).long()
+    values = torch.tensor(CODE_VALUES, device=device)[codes] * scales.float().repeat_interleave(
+        16, -1
+    )
+    return (
+        data.view(torch.float4_e2m1fn_x2).permute(1, 2, 0),
+        scales.permute(1, 2, 0).cpu(),
+        atoms.view(torch.float8_e4m3fn).permute(3, 4, 1, 5, 2, 0),
+        values.double(),
+    )
+
+
+def task(kind, m, n, k, batch, device):
+    """The input tuple and the wanted `c`."""
+    rows = {"gemm": [m, n], "gemv": [m, 128], "dual_gemm": [m, n, n]}[kind]
+    operands = [task_operand(count, k, batch, device, kind != "dual_gemm") for count in rows]
+    codes, scales, permuted, (a, *weights) = zip(*operands, strict=True)
+    wanted, *up = (a @ b[:, :n].mT for b in weights)
+    if up:
+        wanted = torch.nn.functional.silu(wanted) * up[0]
+    c = torch.full((batch, m, n), torch.nan, dtype=torch.float16, device=device).permute(1, 2, 0)
+    return (*codes, *scales, *permuted, c), wanted.permute(1, 2, 0).half()
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_copied(monkeypatch):
+    original = execution._is_dense
+
+    def is_dense(tensor):
+        assert original(tensor), "an operand would be copied"
+        return True
+
+    monkeypatch.setattr(execution, "_is_dense", is_dense)
+
+
+def check_single(backend, kind, shape):
+    data, wanted = task(kind, *shape, backend.device)
+    assert getattr(fp4.gpumode, kind)(data, backend=backend.name) is data[-1]
+    torch.testing.assert_close(data[-1], wanted, rtol=1e-3, atol=1e-3)
+
+
+def check_grouped(backend, shapes):
+    tuples, wanted = zip(*(task("gemm", *shape, backend.device) for shape in shapes), strict=True)
+    tensors = [(a, b, c) for a, b, *_, c in tuples]
+    data = tensors, [one[2:4] for one in tuples], [one[4:6] for one in tuples], shapes
+    results = fp4.gpumode.grouped_gemm(data, backend=backend.name)
+    assert all(result is c for result, (_, _, c) in zip(results, tensors, strict=True))
+    torch.testing.assert_close(results, list(wanted), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(("kind", "n"), [("gemm", 136), ("gemv", 1), ("dual_gemm", 136)])
+def test_small(backend, kind, n, batch):
+    check_single(backend, kind, (200, n, 256, batch))
+
+
+def test_small_groups(backend):
+    check_grouped(backend, [(40, 136, 256, 1), (130, 64, 128, 2)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [(kind, shape) for kind, shapes in SHAPES.items() for shape in shapes],
+    ids=str,
+)
+def test_benchmark_shapes(gpu_backend, kind, shape):
+    check_single(gpu_backend, kind, shape)
+
+
+@pytest.mark.parametrize("shapes", GROUPS, ids=range(4))
+def test_benchmark_groups(gpu_backend, shapes):
+    check_grouped(gpu_backend, shapes)
+
+
+def test_a_wrong_tuple_is_named():
+    data, _ = task("gemm", 8, 8, 64, 1, "cpu")
+    with pytest.raises(ValueError, match="data must be a tuple of 10 items, got 7"):
+        fp4.gpumode.dual_gemm(data)
+    with pytest.raises(ValueError, match="sfa_p must have 6 dimensions"):
+        fp4.gpumode.gemm((*data[:4], data[2], *data[5:]))
