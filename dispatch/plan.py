@@ -8,7 +8,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.dispatch import registry, tuning
+from hybrid_fp4.dispatch import probation, registry, tuning
 
 _CHOICES = ("auto", *registry.BACKENDS)
 
@@ -59,6 +59,8 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
         able = registry.candidates(name, problem, target)
         if able:
             ranking = [f"heuristic: lowest estimated time of {len(able)}"] * (len(able) > 1)
+            if backend == "auto" and probation.applies_to(able[0], target):
+                ranking.append("never run on hardware, so used only if it passes a self-check")
             yield Choice(able[0], "; ".join([*notes, *ranking]) or "the only candidate")
         elif backend == "auto":
             notes.append(f"not {name}: {registry.refusal(name, problem, target)}")

@@ -6,26 +6,66 @@ import warnings
 import torch
 
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.kernel import Runner
+from hybrid_fp4.core.kernel import Kernel, Runner
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import target_of
+from hybrid_fp4.core.target import Target, target_of
+from hybrid_fp4.dispatch import probation
 from hybrid_fp4.dispatch.plan import choices
+from hybrid_fp4.dispatch.self_check import CannotCheckError
+
+_warned: set[str] = set()
+_uncheckable: set[Target] = set()
+
+
+class _CapturingError(Exception):
+    """Passes through the cache, so that a later call still gets the checked kernel."""
+
+
+def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
+    """`device` must be current."""
+    try:
+        return _load(problem, device, backend)
+    except _CapturingError:
+        _warn_once("capture", "a new PTX kernel cannot be checked during graph capture")
+        return _load(problem, device, "triton")
 
 
 @functools.lru_cache(maxsize=8192)
-def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
-    """`device` must be current. Only `auto` goes on past a back end that is not installed."""
+def _load(problem: Problem, device: torch.device, backend: str) -> Runner:
+    """Only `auto` goes on past a back end that is not installed or not trusted."""
     target = target_of(device)
     for kernel, _ in choices(problem, target, backend):
         try:
+            if backend == "auto" and probation.applies_to(kernel, target):
+                _require_trust(kernel, target, device)
             return kernel.load(problem, target, device)
         except UnsupportedError as error:
             if backend != "auto":
                 raise
-            _warn_once(f"{error}. hybrid_fp4 goes on with a slower back end.")
+            _warn_once(kernel.backend, str(error))
     raise AssertionError("the reference runs everything")
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def _require_trust(kernel: Kernel, target: Target, device: torch.device) -> None:
+    verdict = probation.recall(kernel, target)
+    if verdict is None:
+        if torch.cuda.is_current_stream_capturing():
+            raise _CapturingError
+        try:
+            if target in _uncheckable:
+                raise CannotCheckError("an earlier try failed")
+            verdict = probation.examine(kernel, target, device)
+        except CannotCheckError as error:
+            _uncheckable.add(target)
+            raise UnsupportedError(f"{kernel.name} could not be checked: {error}") from error
+    if verdict.fault:
+        raise UnsupportedError(
+            f"{kernel.name} failed its self-check on {target.name}: {verdict.fault}; "
+            "please report the output of `hybrid-fp4 check`"
+        )
+
+
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"hybrid_fp4 goes on with a slower back end, because {message}", stacklevel=2)

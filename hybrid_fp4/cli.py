@@ -1,8 +1,10 @@
 """The `hybrid-fp4` command."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import importlib.util
+import platform
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,16 +17,24 @@ from hybrid_fp4.bench import measure, suites, tuner
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.kernel import Binary, Kernel
 from hybrid_fp4.core.problem import A_FORMATS, Problem
 from hybrid_fp4.core.target import ARCHITECTURES, Target, default_device, target_for_arch, target_of
-from hybrid_fp4.dispatch import plan, registry, tuning
+from hybrid_fp4.dispatch import plan, probation, registry, self_check, tuning
+from hybrid_fp4.dispatch.building import build_all
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.run(options) or 0
-    except (ValueError, OSError, UnsupportedError, measure.WrongResultError) as error:
+    except (
+        ValueError,
+        OSError,
+        UnsupportedError,
+        measure.WrongResultError,
+        self_check.CannotCheckError,
+    ) as error:
         print(f"hybrid-fp4: {error}", file=sys.stderr)
         return 1
 
@@ -63,6 +73,12 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--gpu", help="the card whose tuning table applies")
     explain.add_argument("--backend", choices=("auto", *registry.BACKENDS), default="auto")
 
+    check = command(_check)
+    check.add_argument("--kernel", nargs="+", action="extend", help="names; by default all")
+    check.add_argument(
+        "--timeout", type=float, default=self_check.DEFAULT_TIMEOUT, help="seconds for each kernel"
+    )
+
     compile_ = command(_compile)
     compile_.add_argument("--arch", required=True, help="such as sm_100")
     compile_.add_argument("--out", required=True, type=Path, metavar="DIR")
@@ -85,7 +101,7 @@ def _bench(options: argparse.Namespace) -> None:
             rows.append(measure.measure_on_gpu(suite, problem, device))
         else:
             rows.append(measure.measure_on_cpu(suite, problem))
-    report = Report(gpu, options.activations, _versions(), rows)
+    report = Report(gpu, options.activations, _versions("torch", "triton", "humming-kernels"), rows)
     print(report.text("simple"), end="")
     if options.json:
         options.json.write_text(report.json())
@@ -108,7 +124,7 @@ def _tune(options: argparse.Namespace) -> None:
         raise ValueError(f"cannot add to {path}: {error}. Delete or move it.") from error
     for problem in tqdm(problems, leave=False, disable=None):
         kernels = tuner.shortlist(problem, target, options.candidates)
-        tuner.compile_in_parallel(((kernel, problem) for kernel in kernels), target)
+        build_all([(kernel, problem) for kernel in kernels], target)
         entry = tuner.table_entry(tuner.time_kernels(problem, kernels, device))
         tuning.update_table(path, target.name, {tuning.key_of(problem): entry})
         tqdm.write(f"{problem}: " + ", ".join(f"{name} {us} us" for name, us in entry.items()))
@@ -131,23 +147,48 @@ def _explain(options: argparse.Namespace) -> None:
     print(tabulate(rows, ("arch", *plan.Plan._fields)))
 
 
+def _check(options: argparse.Namespace) -> int:
+    """Compare every kernel that this GPU supports with the reference."""
+    device, target = _require_gpu("check")
+    kernels = {k.name: k for k in registry.gpu_kernels(target) if any(cases_for(k, target))}
+    names = list(dict.fromkeys(options.kernel or kernels))
+    if unknown := [name for name in names if name not in kernels]:
+        raise ValueError(f"--kernel must be among {', '.join(kernels)}, got {', '.join(unknown)}")
+    facts = {"GPU": f"{target.name}, {target.arch}, {target.sms} SMs", "CUDA": torch.version.cuda}
+    facts |= {"Python": platform.python_version(), "system": platform.platform()}
+    packages = _versions("hybrid-fp4", "torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc")
+    print(tabulate((facts | packages).items(), tablefmt="plain", disable_numparse=True), end="\n\n")
+
+    # A kernel that does not compile is reported below, by name.
+    with contextlib.suppress(Exception):
+        _build_cases([kernels[name] for name in names], target)
+    failures = 0
+    for verdict in self_check.check_kernels(names, device, options.timeout):
+        if probation.applies_to(kernels[verdict.kernel], target):
+            probation.remember(verdict, target)
+        failures += verdict.fault is not None
+        outcome = f"FAILED: {verdict.fault}" if verdict.fault else "ok"
+        print(f"{kernels[verdict.kernel].backend:7}{verdict.kernel:32}{outcome}", flush=True)
+    print(f"\n{len(names) - failures} of {len(names)} kernels are right.")
+    return 1 if failures else 0
+
+
 def _compile(options: argparse.Namespace) -> None:
     """Build every kernel of an architecture, and write its PTX. Needs no GPU."""
     target = target_for_arch(options.arch)
-    work = [
-        (k, case.problem) for k in registry.gpu_kernels(target) for case in cases_for(k, target)
-    ]
-    if not work:
-        raise ValueError(f"there are no kernels for {options.arch}")
-    tuner.compile_in_parallel(tqdm(work, leave=False, disable=None), target)
-    written = set()
-    for kernel, problem in work:
-        for binary in kernel.build(problem, target):
-            path = options.out / kernel.backend / f"{binary.name}.ptx"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(binary.ptx)
-            written.add(path)
-    print(f"Wrote {len(written)} files under {options.out}")
+    if not target.capability:
+        raise ValueError("the CPU has no kernels to compile")
+    binaries = _build_cases(registry.gpu_kernels(target), target)
+    files = {options.out / kernel.backend / f"{one.name}.ptx": one.ptx for kernel, one in binaries}
+    for path, ptx in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(ptx)
+    print(f"Wrote {len(files)} files under {options.out}")
+
+
+def _build_cases(kernels: Sequence[Kernel], target: Target) -> list[tuple[Kernel, Binary]]:
+    work = [(kernel, case.problem) for kernel in kernels for case in cases_for(kernel, target)]
+    return build_all(work, target)
 
 
 def _problems(options: argparse.Namespace, has_gpu: bool) -> list[tuple[str, Problem]]:
@@ -172,9 +213,9 @@ def _require_gpu(command: str) -> tuple[torch.device, Target]:
     return device, target
 
 
-def _versions() -> dict[str, str]:
+def _versions(*names: str) -> dict[str, str]:
     versions = {}
-    for name in ("torch", "triton", "humming-kernels"):
+    for name in names:
         try:
             versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:

@@ -74,3 +74,21 @@ def run_python(*arguments, cwd=ROOT, python=sys.executable, **environment):
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def assert_same_bits(left, right):
+    assert left.shape == right.shape
+    for name in ("data", "scales", "global_scale"):
+        assert torch.equal(bits(getattr(left, name)), bits(getattr(right, name))), name
+
+
+def awkward_floats(shape, dtype):
+    """Blocks of many sizes, with exact ties, zeros of both signs and non-finite values."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(shape, generator=generator).view(-1, 16)
+    x[1::3] = (x[1::3] * 8).round() / 4
+    x *= 2.0 ** torch.randint(-20, 10, (len(x), 1), generator=generator)
+    x[2::17] = 0
+    x[3::19, 5] = -0.0
+    x[4::41, 2], x[5::43, 9] = torch.nan, -torch.inf
+    return x.view(shape).to(dtype)

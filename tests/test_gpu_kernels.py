@@ -2,7 +2,7 @@
 
 import pytest
 
-from hybrid_fp4.core.cases import cases_for, run_case
+from hybrid_fp4.core.cases import cases_for, find_fault
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import registry
 
@@ -15,7 +15,4 @@ KERNELS = [kernel for kernel in registry.gpu_kernels(TARGET) if any(cases_for(ke
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_kernel_matches_float64(kernel):
-    # With few SMs, a persistent block gets several tiles.
-    for target in (TARGET, TARGET._replace(sms=4)):
-        for case in cases_for(kernel, target):
-            assert run_case(kernel, case, target, default_device()) is None, case
+    assert find_fault(kernel, TARGET, default_device()) is None

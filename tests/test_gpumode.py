@@ -3,6 +3,7 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.api import execution
+from hybrid_fp4.core import operands
 from tests.helpers import CODE_VALUES
 
 SHAPES = {
@@ -53,8 +54,8 @@ def task_operand(rows, k, batch, device, whole_scales):
 def task(kind, m, n, k, batch, device):
     """The input tuple and the wanted `c`."""
     rows = {"gemm": [m, n], "gemv": [m, 128], "dual_gemm": [m, n, n]}[kind]
-    operands = [task_operand(count, k, batch, device, kind != "dual_gemm") for count in rows]
-    codes, scales, permuted, (a, *weights) = zip(*operands, strict=True)
+    sides = [task_operand(count, k, batch, device, kind != "dual_gemm") for count in rows]
+    codes, scales, permuted, (a, *weights) = zip(*sides, strict=True)
     wanted, *up = (a @ b[:, :n].mT for b in weights)
     if up:
         wanted = torch.nn.functional.silu(wanted) * up[0]
@@ -64,13 +65,14 @@ def task(kind, m, n, k, batch, device):
 
 @pytest.fixture(autouse=True)
 def nothing_is_copied(monkeypatch):
-    original = execution._is_dense
+    original = operands.is_dense
 
     def is_dense(tensor):
         assert original(tensor), "an operand would be copied"
         return True
 
-    monkeypatch.setattr(execution, "_is_dense", is_dense)
+    for module in (operands, execution):
+        monkeypatch.setattr(module, "is_dense", is_dense)
 
 
 def check_single(backend, kind, shape):

@@ -18,7 +18,6 @@ from triton.backends.compiler import GPUTarget
 from hybrid_fp4.core.kernel import Binary
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.words import Word, allocate_scratch, call_words
-from hybrid_fp4.triton_kernels.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,8 @@ class Launch:
     function: Any
     blocks: int
     call: tuple[int | Word, ...]
-    spec: Spec
+    spec: Any
+    """A frozen dataclass."""
     warps: int = 4
     stages: int = 1
 
@@ -68,7 +68,9 @@ class LoadedProgram:
 
     def __call__(self, groups: Sequence[Operands]) -> None:
         scratch = allocate_scratch(self._program.scratch_bytes, self._device)
-        words = call_words(0 if scratch is None else scratch.data_ptr(), groups)
+        self.start(call_words(0 if scratch is None else scratch.data_ptr(), groups))
+
+    def start(self, words: Sequence[int]) -> None:
         for launch, start in zip(self._program.launches, self._starters, strict=True):
             start(launch.values(words), launch.spec)
 
@@ -81,7 +83,7 @@ def is_interpreted() -> bool:
 def _compile(
     function: Any,
     words: int,
-    spec: Spec,
+    spec: Any,
     warps: int,
     stages: int,
     capability: int,
@@ -91,7 +93,7 @@ def _compile(
     signature = {"call": ("i64",) * words, "spec": "constexpr"}
     fields = {name: tl.constexpr(value) for name, value in asdict(spec).items()}
     return triton.compile(
-        triton.compiler.ASTSource(function, signature, {"spec": Spec(**fields)}),
+        triton.compiler.ASTSource(function, signature, {"spec": type(spec)(**fields)}),
         target=GPUTarget("cuda", capability, 32),
         options={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True},
     )

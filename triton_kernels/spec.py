@@ -1,4 +1,4 @@
-"""The one compile-time argument of every Triton kernel here."""
+"""The one compile-time argument of the products' kernels."""
 
 from dataclasses import dataclass
 

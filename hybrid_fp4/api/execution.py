@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from hybrid_fp4.core import reference
-from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.operands import Operands, dense, is_dense
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.dispatch.runners import runner_for
-
-_ALIGNMENT = 16
 
 
 def execute(problem: Problem, groups: Sequence[Operands], backend: str) -> None:
@@ -36,7 +34,7 @@ def row_gap(a: NVFP4Tensor | torch.Tensor) -> int:
         return 0
     _, rows, row_bytes = a.data.shape
     pitch, misfit = divmod(a.data.stride(0), row_bytes)
-    in_place = not misfit and pitch < 1 << 20 and _is_dense(a.data[0])
+    in_place = not misfit and pitch < 1 << 20 and is_dense(a.data[0])
     return max(pitch - rows, 0) if in_place else 0
 
 
@@ -77,26 +75,18 @@ def _execute_with_empty_groups(problem: Problem, groups: Sequence[Operands], bac
 def _for_kernels(group: Operands, a_has_gaps: bool) -> Operands:
     a, b, out, b2, bias, offsets = group
     return Operands(
-        _dense_nvfp4(a, a_has_gaps) if isinstance(a, NVFP4Tensor) else _dense(a),
+        _dense_nvfp4(a, a_has_gaps) if isinstance(a, NVFP4Tensor) else dense(a),
         _dense_nvfp4(b),
-        out if _is_dense(out) else torch.empty_like(out, memory_format=torch.contiguous_format),
+        out if is_dense(out) else torch.empty_like(out, memory_format=torch.contiguous_format),
         b2 and _dense_nvfp4(b2),
         None if bias is None else bias.contiguous(),
         None if offsets is None else offsets.contiguous(),
     )
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if _is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-
 def _dense_nvfp4(tensor: NVFP4Tensor, keep_data: bool = False) -> NVFP4Tensor:
-    data = tensor.data if keep_data else _dense(tensor.data)
-    scales = _dense(tensor.scales)
+    data = tensor.data if keep_data else dense(tensor.data)
+    scales = dense(tensor.scales)
     if data is tensor.data and scales is tensor.scales:
         return tensor
     return NVFP4Tensor(data, scales, tensor.global_scale)

@@ -2,10 +2,10 @@
 
 import torch
 
-from hybrid_fp4.core import quantizer
 from hybrid_fp4.core.errors import describe, require_tensor
 from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, as_global_scale
+from hybrid_fp4.dispatch import quantizers
 
 
 def quantize(x: torch.Tensor, global_scale: GlobalScale = None) -> NVFP4Tensor:
@@ -22,4 +22,4 @@ def quantize(x: torch.Tensor, global_scale: GlobalScale = None) -> NVFP4Tensor:
     if isinstance(global_scale, int | float) and global_scale < 0:
         raise ValueError(f"global_scale must not be negative, got {global_scale}")
     scale = None if global_scale is None else as_global_scale(global_scale, x.shape, x.device)
-    return quantizer.quantize(x.detach(), scale)
+    return quantizers.quantize(x.detach(), scale)

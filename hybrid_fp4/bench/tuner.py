@@ -1,8 +1,6 @@
 """Times the candidate kernels of a problem."""
 
-import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import torch
 
@@ -25,11 +23,6 @@ def shortlist(problem: Problem, target: Target, per_backend: int) -> list[Kernel
         for backend in registry.GPU_BACKENDS
         for kernel in registry.candidates(backend, problem, target)[:per_backend]
     ]
-
-
-def compile_in_parallel(work: Iterable[tuple[Kernel, Problem]], target: Target) -> None:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda pair: pair[0].build(pair[1], target), work))
 
 
 def time_kernels(

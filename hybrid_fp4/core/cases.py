@@ -39,6 +39,15 @@ def cases_for(kernel: Kernel, target: Target) -> Iterator[Case]:
     return (case for case in _CASES if kernel.declines(case.problem, target) is None)
 
 
+def find_fault(kernel: Kernel, target: Target, device: torch.device) -> str | None:
+    """Runs every case, once more with few SMs so that persistent blocks get several tiles."""
+    for sized in (target, target._replace(sms=4)):
+        for case in cases_for(kernel, sized):
+            if mismatch := run_case(kernel, case, sized, device):
+                return f"{case.problem}: {mismatch}"
+    return None
+
+
 def run_case(kernel: Kernel, case: Case, target: Target, device: torch.device) -> str | None:
     """What is wrong with the kernel's result, or None."""
     groups = case.groups(device)

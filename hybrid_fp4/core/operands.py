@@ -8,6 +8,7 @@ import torch
 from hybrid_fp4.core.formats import FLOAT_CODES, FLOAT_DTYPES
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
+_ALIGNMENT = 16
 _BIAS_CODES = {FLOAT_DTYPES[name]: code for name, code in FLOAT_CODES.items()}
 
 
@@ -61,6 +62,15 @@ class Operands(NamedTuple):
             0 if offsets is None else offsets.data_ptr(),
             out.data_ptr(),
         )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if kernels can read it, else a copy."""
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _words_of(tensor: NVFP4Tensor) -> tuple[int, ...]:
