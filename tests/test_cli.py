@@ -1,0 +1,111 @@
+import json
+
+import pytest
+import torch
+
+from hybrid_fp4 import cli
+from hybrid_fp4.bench.measure import Row
+from hybrid_fp4.bench.report import Report
+from hybrid_fp4.bench.suites import SUITES, parse_shape
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.dispatch import registry, tuning
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(cli, "default_device", lambda: torch.device("cpu"))
+
+
+def test_bench_without_a_gpu_says_so(no_gpu, capsys, tmp_path):
+    files = tmp_path / "new/bench.json", tmp_path / "bench.md"
+    assert cli.main(["bench", "--json", str(files[0]), "--markdown", str(files[1])]) == 0
+    for text in (capsys.readouterr().out, files[1].read_text()):
+        assert "no GPU time was measured" in text
+        assert "wgmma" in text
+    report = json.loads(files[0].read_text())
+    assert report["gpu"] is None
+    assert [list(row["microseconds"]) for row in report["rows"]] == [["cpu"]] * 5
+
+
+def test_bench_takes_custom_shapes(no_gpu, capsys):
+    assert (
+        cli.main(["bench", "--shape", "3x8x32", "dual_gemm:2x8x48", "--activations", "bf16"]) == 0
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[:2] for line in lines[-2:]] == [
+        ["gemm", "3x8x32"],
+        ["dual_gemm", "2x8x48"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "shape", [*(s for shapes in SUITES.values() for s in shapes), "4x8x32 G=3"]
+)
+def test_a_shape_reads_back_as_printed(shape):
+    assert parse_shape(str(parse_shape(shape))) == parse_shape(shape)
+
+
+def test_the_report_takes_geometric_means_against_the_fastest_peer(tmp_path):
+    rows = [
+        Row("s", "one", 1e-4, {"auto": 1, "cuBLAS": 2, "humming": 9}, {"auto": "k1"}, 0.5),
+        Row("s", "two", 1e-4, {"auto": 4, "cuBLAS": 50, "humming": 32}, {"auto": "k2"}, 2),
+    ]
+    report = Report("Test Card", "fp4", {}, rows)
+    assert json.loads(report.json())["speedups"] == {"s": pytest.approx(4)}
+    last_line = report.text("simple").splitlines()[-1]
+    assert last_line.split() == ["s", "geometric", "mean", "2.0", "10.0", "17.0", "1.0", "4.00"]
+    report.plot(tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_explain_without_a_gpu_covers_every_architecture(no_gpu, capsys):
+    assert cli.main(["explain", "dual_gemm", "512x4096x7168"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[4:]] == [
+        *ARCHITECTURES
+    ]
+
+
+def test_compile_writes_ptx_for_both_back_ends(monkeypatch, tmp_path):
+    kernels = [registry.kernels_for(b, ARCHITECTURES["sm_90"])[0] for b in registry.GPU_BACKENDS]
+    monkeypatch.setattr(registry, "gpu_kernels", lambda _: kernels)
+    assert cli.main(["compile", "--arch", "sm_90", "--out", str(tmp_path)]) == 0
+    for name in registry.GPU_BACKENDS:
+        texts = [path.read_text() for path in (tmp_path / name).glob("*.ptx")]
+        assert all(".target sm_90a" in text for text in texts)
+        assert any("wgmma.mma_async" in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench --shape 128x4096", "a shape is"),
+        ("bench --shape 1x8x24", "multiple of 16"),
+        ("bench --shape 0x8x32", "above zero"),
+        ("bench --plot chart.png", "needs a GPU"),
+        ("explain 1x8x32 --arch sm_75", "arch must be one of"),
+        ("tune", "tune needs an NVIDIA GPU"),
+        ("check", "check needs an NVIDIA GPU"),
+    ],
+)
+def test_errors_are_one_line(no_gpu, capsys, arguments, message):
+    assert cli.main(arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.gpu
+def test_bench_on_the_gpu(tmp_path):
+    path = tmp_path / "bench.json"
+    assert cli.main(["bench", "--shape", "dual_gemm 64x4096x2048", "--json", str(path)]) == 0
+    report = json.loads(path.read_text())
+    assert report["gpu"] == torch.cuda.get_device_name()
+    assert {"triton", "auto", "cuBLAS"} <= set(report["rows"][0]["microseconds"])
+
+
+@pytest.mark.gpu
+def test_the_dispatcher_uses_what_tune_saved(monkeypatch, tmp_path, capsys, request):
+    monkeypatch.setattr(tuning, "cache_directory", lambda: tmp_path)
+    request.addfinalizer(tuning.entries_for.cache_clear)
+    assert cli.main(["tune", "--shape", "24x4096x2048", "--candidates", "2"]) == 0
+    assert cli.main(["explain", "24x4096x2048"]) == 0
+    assert "measured fastest on" in capsys.readouterr().out

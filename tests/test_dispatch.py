@@ -1,0 +1,178 @@
+import json
+import random
+
+import pytest
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.core.problem import A_FORMATS, Problem
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.dispatch import plan, registry, runners, tuning
+from tests.helpers import ROOT
+
+HOPPER = ARCHITECTURES["sm_90"]
+SHAPE = ("gemm", 128, 4096, 7168)
+KEY = "gemm 128x4096x7168 fp4"
+
+
+@pytest.fixture
+def table_path(monkeypatch, tmp_path):
+    monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
+    tuning.entries_for.cache_clear()
+    yield tuning.user_table_path("Test Card")
+    tuning.entries_for.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("arch", "a_dtype", "family"),
+    [
+        ("cpu", None, "reference"),
+        ("sm_80", None, "decode"),
+        ("sm_89", torch.bfloat16, "decode"),
+        ("sm_90", None, "wgmma"),
+        ("sm_90a", torch.float16, "wgmma"),
+        ("sm_100", torch.float16, "decode"),
+        ("sm_120", None, "scaled"),
+    ],
+)
+def test_each_architecture_gets_its_kernel(arch, a_dtype, family):
+    assert fp4.explain(*SHAPE, arch=arch, a_dtype=a_dtype).kernel.startswith(family)
+
+
+def test_auto_says_why_it_passed_over_a_back_end():
+    chosen = fp4.explain("gemm", 8, 8, 48, arch="sm_90")
+    assert chosen.backend == "triton"
+    assert "not ptx: TMA needs K to be a multiple of 32, got 48" in chosen.reason
+
+
+@pytest.mark.parametrize(
+    ("arch", "k", "reason"), [("sm_90", 48, "multiple of 32"), ("sm_80", 64, "no kernel for sm_80")]
+)
+def test_a_forced_back_end_never_falls_back(arch, k, reason):
+    with pytest.raises(fp4.UnsupportedError, match=reason):
+        fp4.explain("gemm", 8, 8, k, arch=arch, backend="ptx")
+
+
+@pytest.mark.parametrize("name", registry.GPU_BACKENDS)
+def test_a_forced_gpu_back_end_refuses_cpu_tensors(name, monkeypatch):
+    x = fp4.quantize(torch.ones(1, 32))
+    with pytest.raises(fp4.UnsupportedError, match="NVIDIA GPU"):
+        fp4.gemm(x, x, backend=name)
+    monkeypatch.setenv("HYBRID_FP4_BACKEND", name)
+    with pytest.raises(fp4.UnsupportedError, match="NVIDIA GPU"):
+        fp4.gemm(x, x)
+
+
+def test_the_variable_replaces_only_auto(monkeypatch):
+    monkeypatch.setenv("HYBRID_FP4_BACKEND", "triton")
+    assert fp4.explain(*SHAPE, arch="sm_90").backend == "triton"
+    assert fp4.explain(*SHAPE, arch="sm_90", backend="ptx").backend == "ptx"
+    monkeypatch.setenv("HYBRID_FP4_BACKEND", "tritn")
+    with pytest.raises(ValueError, match=r"HYBRID_FP4_BACKEND must be one of .* got 'tritn'"):
+        fp4.explain(*SHAPE, arch="sm_90")
+
+
+def test_forced_comes_before_the_table_and_the_table_before_the_heuristic(table_path):
+    problem = parse_shape("128x4096x7168")
+    ptx, triton = (registry.candidates(b, problem, HOPPER)[-1].name for b in registry.GPU_BACKENDS)
+    times = {ptx: 2.0, triton: 1.0, "a kernel that no longer exists": 0.5}
+    tuning.update_table(table_path, "Test Card", {KEY: times})
+    tuning.update_table(table_path, "Test Card", {"gemm 1x8x32 fp4": {}})
+
+    def explain(*shape, **options):
+        return fp4.explain(*shape, arch="sm_90", gpu="Test Card", **options)
+
+    assert explain(*SHAPE) == ("triton", triton, "measured fastest on Test Card")
+    assert explain(*SHAPE, backend="ptx").kernel == ptx
+    assert "heuristic" in explain("gemm", 129, 4096, 7168).reason
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"version": 1, "entr',
+        "[]",
+        '{"version": 2, "entries": {}}',
+        '{"version": 1, "entries": {"x": 3}}',
+    ],
+)
+def test_a_damaged_table_is_ignored_with_one_warning(table_path, content):
+    table_path.parent.mkdir()
+    table_path.write_text(content)
+    with pytest.warns(UserWarning, match="ignores the tuning table") as caught:
+        plans = [fp4.explain(*SHAPE, arch="sm_90", gpu="Test Card") for _ in range(2)]
+    assert len(caught) == 1
+    assert plans == [fp4.explain(*SHAPE, arch="sm_90")] * 2
+
+
+def test_a_table_saved_on_windows_is_read(table_path):
+    table_path.parent.mkdir()
+    text = json.dumps({"version": 1, "entries": {KEY: {"x": 1}}}, indent=2).replace("\n", "\r\n")
+    table_path.write_bytes(text.encode("utf-8-sig"))
+    assert tuning.entries_for("Test Card") == {KEY: {"x": 1}}
+
+
+def test_shipped_tables_name_kernels_that_can_run():
+    paths = list((ROOT / "dispatch/tables").glob("*.json"))
+    assert paths
+    for path in paths:
+        gpu = json.loads(path.read_text())["gpu"]
+        assert path.name == tuning.user_table_path(gpu).name
+        for key, times in tuning.read_table(path).items():
+            problem = parse_shape(*key.rsplit(" ", 1))
+            able = {
+                k.name
+                for b in registry.GPU_BACKENDS
+                for k in registry.candidates(b, problem, HOPPER)
+            }
+            assert set(times) <= able, key
+
+
+def test_plans_are_memoized():
+    problem, cpu = parse_shape("3x8x32"), torch.device("cpu")
+    assert runners.runner_for(problem, cpu, "auto") is runners.runner_for(problem, cpu, "auto")
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_kernel_names_are_unique(target):
+    names = [kernel.name for kernel in registry.gpu_kernels(target)]
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_every_legal_problem_gets_a_launch_that_fits(target):
+    generator = random.Random(0)
+
+    def size(most_bits):
+        return generator.randint(1, 2 ** generator.randint(0, most_bits))
+
+    for _ in range(100):
+        form = generator.choice(["dense", "list", "experts"])
+        groups = size(4) if form == "list" else 1
+        problem = Problem(
+            form,
+            tuple((size(16), size(16), 16 * size(11)) for _ in range(groups)),
+            1 if form == "list" else size(9),
+            None if form == "list" else generator.choice([None, "silu"]),
+            generator.choice(A_FORMATS),
+        )
+        kernel = plan.choose(problem, target, "auto").kernel
+        assert kernel.backend != "reference", problem
+        for launch in kernel.program(problem, target).launches:
+            assert 0 < launch.blocks < 2**31, problem
+            assert getattr(launch, "shared_bytes", 0) <= target.shared_bytes, problem
+
+
+def test_a_new_m_compiles_nothing_unless_the_tile_changes():
+    for kernel in registry.gpu_kernels(HOPPER):
+        problems = [parse_shape(f"{m}x512x4096") for m in (1, 16, 37, 1000)]
+        if not any(kernel.declines(problem, HOPPER) for problem in problems):
+            code = {
+                tuple(
+                    getattr(one, "source", None) or one.spec
+                    for one in kernel.program(p, HOPPER).launches
+                )
+                for p in problems
+            }
+            assert len(code) == 1, kernel.name
