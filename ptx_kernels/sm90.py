@@ -1,9 +1,11 @@
 """Hopper: the configurations of `csrc/sm90/wgmma_gemm.cu`, and their launches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
+from hybrid_fp4.core.estimates import makespan, tiles_of, with_memory_bound
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS
@@ -31,7 +33,30 @@ _PANEL_TOKENS = 8
 _PANEL_BYTES = 2048
 _EXPAND_WARPS = 8
 _MOST_STAGES = 12
-_RESERVED_SHARED_BYTES = 1024
+_WEIGHT_REGISTERS = 42  # For each slab: a stage's packed weights, and two batches decoded.
+_OTHER_REGISTERS = 40
+
+_BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 104 / 132}
+"""The share of the SMs that clusters of each size can occupy."""
+
+# Microseconds for each of these, fitted to times measured on H200.
+_TIMES = SimpleNamespace(
+    launch=3.1,
+    expand=0.452,
+    expanded_value=1.37e-06,
+    stage=0.0726,
+    decode=0.119,
+    decode_token=0.00114,
+    mma=0.0207,
+    mma_token=0.00192,
+    narrowing=0.0406,
+    panel_token=0.00199,
+    lone_panel_token=0.0104,
+    split=2.03,
+    split_sum=0.00012,
+    tile=1.22,
+    written_sum=2.98e-05,
+)
 
 
 @dataclass(frozen=True)
@@ -44,22 +69,11 @@ class WgmmaKernel(PtxKernel):
     """Blocks in a cluster, which split K."""
     expands: bool = False
     """One launch: the kernel expands the activations itself, once per tile."""
-    blocks_per_sm: int = 1
-    experiment: int = 0
-    batch_words: int = 2
-    fine: int = 0
 
     @property
     def name(self) -> str:
-        return (
-            f"wgmma_{self.tokens}x{self.weight_rows}_w{self.warpgroups}"
-            + "_fused" * self.expands
-            + "_x2" * (self.blocks_per_sm == 2)
-            + f"_k{self.split}" * (self.split > 1)
-            + f"_e{self.experiment}" * (self.experiment > 0)
-            + "_b1" * (self.batch_words == 1)
-            + "_fine" * self.fine
-        )
+        suffix = "_fused" * self.expands + f"_k{self.split}" * (self.split > 1)
+        return f"wgmma_{self.tokens}x{self.weight_rows}{suffix}"
 
     @property
     def weight_rows(self) -> int:
@@ -69,10 +83,10 @@ class WgmmaKernel(PtxKernel):
         return self.weight_rows // (1 + problem.dual)
 
     def token_step(self, problem: Problem) -> int:
-        """Ragged tiles choose among this many widths at run time."""
+        """A ragged tile's MMA is narrowed at run time, in steps of this."""
         if problem.form == "dense" or self.tokens <= 16:
             return self.tokens
-        return 16 if self.tokens <= 64 or self.tokens % 32 or self.fine else 32
+        return 16 if self.tokens * self.slabs <= 128 else 32
 
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability != 90:
@@ -88,12 +102,29 @@ class WgmmaKernel(PtxKernel):
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:
-        tiles = sum(self._tiles(problem, index) for index in range(len(problem.shapes)))
-        waves = ceil_div(tiles * self.split, target.sms)
-        k = max(k for _, _, k in problem.shapes)
-        return waves * (2 + self.weight_rows * max(self.tokens, 48) * k / self.split / 3.3e6) + (
-            self.split > 1
+        step, runs = self.token_step(problem), []
+        for number, tokens, k in tiles_of(problem, self.tokens, self.columns(problem)):
+            steps = ceil_div(k, _STAGE_DEPTH * self.split)
+            runs.append((number, self._tile_time(tokens, round_up(tokens, step), steps, step)))
+        clusters = max(int(target.sms * _BUSY_SHARE[self.split]) // self.split, 1)
+        time = with_memory_bound(problem, makespan(runs, clusters)) + _TIMES.launch
+        if not self.expands:
+            time += _TIMES.expand + _TIMES.expanded_value * problem.activation_values
+        return time
+
+    def _tile_time(self, tokens: int, width: int, steps: int, token_step: int) -> float:
+        slab = max(
+            _TIMES.decode + _TIMES.decode_token * width, _TIMES.mma + _TIMES.mma_token * width
         )
+        stage = _TIMES.stage + slab * self.warpgroups * self.slabs
+        if token_step < self.tokens:
+            stage += _TIMES.narrowing * self.slabs
+        if self.expands:
+            stage = max(stage + _TIMES.panel_token * tokens, _TIMES.lone_panel_token * tokens)
+        sums = tokens * self.weight_rows
+        if self.split > 1:
+            return steps * stage + _TIMES.split + _TIMES.split_sum * sums
+        return steps * stage + _TIMES.tile + _TIMES.written_sum * sums
 
     def program(self, problem: Problem, target: Target) -> Program:
         builder = ProgramBuilder(problem)
@@ -110,10 +141,9 @@ class WgmmaKernel(PtxKernel):
             tiles += self._tiles(problem, index)
             maps = self._tensor_maps(problem, index)
             records.append(Struct((*maps, group_struct(problem, index), address, tiles)))
-        resident = target.sms * self.blocks_per_sm
         product = Launch(
             self._source(problem, target),
-            blocks=tiles * self.split if self.split > 1 else min(tiles, resident),
+            blocks=tiles * self.split if self.split > 1 else min(tiles, target.sms),
             threads=(self.warpgroups + 1) * 128,
             params=builder.table(records),
             shared_bytes=self._shared_bytes(problem, self._stages(problem, target)),
@@ -169,18 +199,15 @@ class WgmmaKernel(PtxKernel):
             "STAGES": stages,
             "WEIGHT_ATOM_ROWS": self._weight_atom_rows(problem),
             "SHARED_BYTES": self._shared_bytes(problem, stages),
-            "BLOCKS_PER_SM": self.blocks_per_sm,
             "PRODUCER_REGISTERS": producer_registers,
             "CONSUMER_REGISTERS": self._consumer_registers(producer_registers),
-            "BATCH_WORDS": self.batch_words,
-            "EXPERIMENT": self.experiment,
         }
         return Source("sm90/wgmma_gemm.cu", tuple(defines.items()))
 
     def _consumer_registers(self, producer_registers: int) -> int:
         """What consumers grow to with the producers' spare registers; 0 if they have enough."""
-        at_launch = 512 // ((self.warpgroups + 1) * self.blocks_per_sm) // 8 * 8
-        if self.slabs * (self.tokens // 2 + 10 + 16 * self.batch_words) + 40 <= at_launch:
+        at_launch = 512 // (self.warpgroups + 1) // 8 * 8
+        if self.slabs * (self.tokens // 2 + _WEIGHT_REGISTERS) + _OTHER_REGISTERS <= at_launch:
             return 0
         return (at_launch * (self.warpgroups + 1) - producer_registers) // self.warpgroups // 8 * 8
 
@@ -202,9 +229,8 @@ class WgmmaKernel(PtxKernel):
         return staging + stages * (self._stage_bytes(problem) + barriers_per_stage)
 
     def _stages(self, problem: Problem, target: Target) -> int:
-        per_block = (target.shared_bytes + _RESERVED_SHARED_BYTES) // self.blocks_per_sm
         fixed = self._shared_bytes(problem, 0)
-        room = per_block - _RESERVED_SHARED_BYTES - fixed
+        room = target.shared_bytes - fixed
         return min(room // (self._shared_bytes(problem, 1) - fixed), _MOST_STAGES)
 
 
@@ -237,14 +263,11 @@ def _expand_launch(
 
 
 _TILES = (
-    *((tokens, 2, 1, True, 1) for tokens in (8, 16, 32, 64)),
-    *((tokens, 2, 1, False, 1) for tokens in (64, 128)),
-    (128, 3, 1, False, 1),
-    (128, 2, 2, False, 1),
+    *(WgmmaKernel(tokens, groups, expands=True) for tokens in (8, 16, 32) for groups in (2, 3, 4)),
+    WgmmaKernel(64, 2, expands=True),
+    *(WgmmaKernel(tokens, 2) for tokens in (32, 64, 96, 128, 192, 256)),
+    *(WgmmaKernel(tokens, 3) for tokens in (32, 64, 96, 128)),
+    WgmmaKernel(96, 2, slabs=2),
 )
 
-KERNELS = tuple(
-    WgmmaKernel(tokens, warpgroups, slabs, split, expands, blocks_per_sm)
-    for tokens, warpgroups, slabs, expands, blocks_per_sm in _TILES
-    for split in (1, 2, 3, 4)
-)
+KERNELS = tuple(replace(tile, split=split) for tile in _TILES for split in _BUSY_SHARE)

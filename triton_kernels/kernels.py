@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import torch
 
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.estimates import makespan, tiles_of, with_memory_bound
 from hybrid_fp4.core.kernel import Binary, Runner
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
     from hybrid_fp4.triton_kernels.launch import Program
 
 _SPARE_SHARED_BYTES = 16 * 1024
+
+# Microseconds for each of these.
+_TIMES = SimpleNamespace(
+    launch=1.3,
+    tile=0.778,
+    wait=0.872,
+    slab=0.0192,
+    slab_token=0.00281,
+    token=0.000631,
+    split=7.36,
+    partial=6.9e-07,
+)
 
 
 @dataclass(frozen=True)
@@ -36,11 +50,7 @@ class TritonKernel:
     @property
     def name(self) -> str:
         family = "decode" if self.decodes else "scaled"
-        return (
-            f"{family}_{self.tokens}x{self.weight_rows}_w{self.warps}"
-            + f"_k{self.split}" * (self.split > 1)
-            + f"_s{self.most_stages}" * (self.most_stages != 4)
-        )
+        return f"{family}_{self.tokens}x{self.weight_rows}" + f"_k{self.split}" * (self.split > 1)
 
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability < 80:
@@ -55,16 +65,20 @@ class TritonKernel:
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:
-        columns = self._columns(problem)
-        tiles = sum(
-            problem.token_tiles(index, self.tokens) * ceil_div(n, columns)
-            for index, (_, n, _) in enumerate(problem.shapes)
-        )
-        waves = ceil_div(tiles * self.split, target.sms)
-        k = max(k for _, _, k in problem.shapes)
-        return waves * (2 + self.weight_rows * (self.tokens + 64) * k / self.split / 3e6) + 3 * (
-            self.split > 1
-        )
+        """Fitted to the decode kernels on H200, and a guess everywhere else."""
+        slabs = self.weight_rows // 64
+        step = slabs * (_TIMES.slab + _TIMES.slab_token * self.tokens) + _TIMES.token * self.tokens
+        runs, programs, partials = [], 0, 0
+        for number, tokens, k in tiles_of(problem, self.tokens, self._columns(problem)):
+            runs.append((number * self.split, ceil_div(k, 128 * self.split)))
+            programs += number * self.split
+            partials += number * self.split * tokens * self.weight_rows
+        # Programs that share an SM hide each other's waits.
+        sharing = min(ceil_div(programs, target.sms), max(256 // self.weight_rows, 1))
+        busy = makespan([(n, s * step + _TIMES.tile) for n, s in runs], target.sms)
+        waiting = makespan([(n, s * _TIMES.wait) for n, s in runs], target.sms * sharing)
+        time = with_memory_bound(problem, busy + waiting) + _TIMES.launch
+        return time + (_TIMES.split + _TIMES.partial * partials if self.split > 1 else 0)
 
     def program(self, problem: Problem, target: Target) -> Program:
         try:
@@ -120,9 +134,10 @@ class TritonKernel:
 
 
 KERNELS = (
-    *(TritonKernel(True, 16, 64, 4, split) for split in (1, 2, 4, 8)),
-    *(TritonKernel(True, 64, 64, 4, split) for split in (1, 2, 4)),
-    *(TritonKernel(True, 128, 128, 8, split) for split in (1, 2, 4)),
+    *(TritonKernel(True, 16, 64, 4, split) for split in (1, 4, 8)),
+    *(TritonKernel(True, 64, 128, 4, split, most_stages=3) for split in (1, 4, 8)),
+    *(TritonKernel(True, 128, 128, 8, split, most_stages=2) for split in (1, 2, 4)),
+    TritonKernel(True, 128, 256, 8, most_stages=3),
     *(TritonKernel(False, 16, 128, 4, split) for split in (1, 4)),
     *(TritonKernel(False, 64, 128, 4, split) for split in (1, 4)),
     TritonKernel(False, 128, 128, 8),

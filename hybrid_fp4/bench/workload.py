@@ -8,13 +8,12 @@ import torch
 
 from hybrid_fp4.api import products
 from hybrid_fp4.core import accuracy
+from hybrid_fp4.core.formats import NVFP4_BYTES
 from hybrid_fp4.core.kernel import Runner
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.samples import random_groups
 from hybrid_fp4.core.tensor import NVFP4Tensor
-
-NVFP4_BYTES = 0.5 + 1 / 16
 
 _EXPERTS_PER_TOKEN = 8
 _THREE_OCTAVES = 3 * 8

@@ -7,6 +7,8 @@ import torch
 BLOCK = 16
 """Values along K that share one e4m3 scale."""
 
+NVFP4_BYTES = 1 / 2 + 1 / BLOCK
+
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0

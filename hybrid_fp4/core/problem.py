@@ -53,6 +53,10 @@ class Problem(NamedTuple):
     def flops(self) -> int:
         return 2 * (1 + self.dual) * self.batches * sum(m * n * k for m, n, k in self.shapes)
 
+    @property
+    def activation_values(self) -> int:
+        return self.batches * sum(m * k for m, _, k in self.shapes)
+
     def token_tiles(self, group: int, tokens: int, alignment: int = 1) -> int:
         """Tiles of `tokens` rows of `a` that cover a group.
 

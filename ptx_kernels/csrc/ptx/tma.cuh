@@ -37,13 +37,3 @@ DEVICE void copy_box(uint32_t destination, const TensorMap& map, int x, int y, i
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
       : "memory");
 }
-
-// A hint to the L2 cache, which is coherent, so it needs no ordering.
-DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
-               "r"(y), "r"(z));
-}
-
-DEVICE void prefetch_bytes(const void* source, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}

@@ -60,7 +60,7 @@ class WeightReader {
 };
 
 // One batch of MMAs runs while the next is decoded.
-constexpr int kBatchWords = BATCH_WORDS;
+constexpr int kBatchWords = 2;
 using Fragments = uint32_t[kSlabs][kBatchWords * 2][4];
 
 DEVICE void decode_batch(Fragments& fragments, const PackedWeights& weights, int first_word) {

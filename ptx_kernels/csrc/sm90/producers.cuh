@@ -24,10 +24,6 @@ class ScaleLoader {
     }
   }
 
-  DEVICE void prefetch(int step) const {
-    for (int row = 0; row < atom_rows_; ++row) prefetch_bytes(source(row, step), row_bytes(step));
-  }
-
  private:
   // The last stage may have one atom only, and a linear copy is not clipped.
   DEVICE uint32_t row_bytes(int step) const {
@@ -47,25 +43,6 @@ DEVICE auto weight_scales(const Group& group, const Operand& weights, const Tile
   return ScaleLoader<kWeightAtomRows>(weights.scales, group.n, group.k, tile.matrix,
                                       tile.first_column,
                                       min(tile.first_column + kColumns, group.n));
-}
-
-// Warms L2 with the first stages' weights while the previous launch is still running.
-DEVICE void prefetch_weights(const Table& table) {
-  Work work;
-  if (!WorkQueue(table).next(work)) return;
-  const Record& record = table[work.tile.group];
-  const Group& group = record.group;
-  const int end = min(work.step_end, work.step_begin + kStages);
-  if (!elect_one()) return;
-#pragma unroll 1
-  for (int step = work.step_begin; step < end; ++step) {
-#pragma unroll
-    for (int which = 0; which < kMatrices; ++which) {
-      prefetch_box(record.maps[which], step * kPackedRowBytes, work.tile.first_column,
-                   work.tile.matrix);
-      weight_scales(group, which ? group.b2 : group.b, work.tile).prefetch(step);
-    }
-  }
 }
 
 DEVICE void load_raw_tokens(const Record& record, const Tile& tile, int step, uint32_t stage,

@@ -14,7 +14,6 @@ DEVICE void consume(const Table& table, Shared shared, int warp) {
     const EpilogueInputs inputs(group, work.tile, warp);
     Sums sums = {};
     accumulate(sums, work, WeightReader(work.tile, warp, group.k), shared, ring);
-    if (EXPERIMENT & 1) release_next_launch();
     const OutputWriter writer(group, work.tile, inputs, shared);
     if (cluster_size() > 1) return write_split_sums(sums, work, writer, warp, shared);
     write_whole_sums(sums, work, writer);
@@ -36,19 +35,16 @@ DEVICE void set_up(const Table& table, Shared shared, int warp) {
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     wgmma_gemm(const __grid_constant__ Table table) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
   const Shared shared{shared_address(shared_memory)};
   const int warp = warp_index();
-  if (!(EXPERIMENT & 3)) release_next_launch();
+  // An expand.cu that started early would crowd onto the few free SMs, and run slower.
+  if constexpr (kExpands) release_next_launch();
   set_up(table, shared, warp);
-  // Otherwise expand.cu has waited for everything but its own output before letting us start.
-  if constexpr (kExpands) {
-    if ((EXPERIMENT & 4) && kForm == Form::dense && warp == kConsumerWarps + 1)
-      prefetch_weights(table);
-    wait_for_previous_launch();
-  }
+  // Where expand.cu runs, it has waited for all earlier launches before it lets this one start.
+  if constexpr (kExpands) wait_for_previous_launch();
 
   if (warp < kConsumerWarps) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();

@@ -1,0 +1,49 @@
+"""Every Triton configuration builds for each of its targets, with the MMA that is meant."""
+
+import re
+
+import pytest
+
+from hybrid_fp4.core.cases import cases_for
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.triton_kernels import quantizer
+from hybrid_fp4.triton_kernels.kernels import KERNELS
+
+
+def builds():
+    """The cases rotate, so that each meets every kernel family and every target."""
+    for shift, target in enumerate(ARCHITECTURES.values()):
+        for index, kernel in enumerate(KERNELS):
+            if cases := list(cases_for(kernel, target)):
+                problem = cases[(index + shift) % len(cases)].problem
+                yield pytest.param(kernel, problem, target, id=f"{target.arch}-{kernel.name}")
+
+
+def wanted_mma(kernel, target):
+    has_tensor_memory = target.capability in (100, 103)
+    if not kernel.decodes:
+        return r"tcgen05\.mma\S*mxf4nvf4" if has_tensor_memory else r"mma\.sync\S*mxf4nvf4"
+    if has_tensor_memory:
+        return r"tcgen05\.mma\S*kind::f16"
+    return r"wgmma\.mma_async" if target.capability == 90 else r"mma\.sync\.aligned\.m16n8k16"
+
+
+@pytest.mark.parametrize(("kernel", "problem", "target"), list(builds()))
+def test_product(kernel, problem, target):
+    (product,) = (binary for binary in kernel.build(problem, target) if "gemm" in binary.name)
+    assert re.search(wanted_mma(kernel, target), product.ptx)
+    # Triton answers a tile that overflows tensor memory with a trap.
+    assert "trap;" not in product.ptx
+    assert product.shared_bytes <= target.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("index", "target"), list(enumerate(ARCHITECTURES.values())), ids=ARCHITECTURES
+)
+def test_quantizer(index, target):
+    spec = quantizer.QuantizerSpec(("fp16", "bf16", "fp32")[index % 3], index % 2 == 0)
+    for launch in quantizer.describe(spec, 1, 1, 16).launches:
+        ptx = launch.build(target.capability).ptx
+        assert "ld.global.v4" in ptx
+        # These would change bits.
+        assert not re.search(r"\.ftz|div\.(full|approx)", ptx)
