@@ -44,6 +44,8 @@ class TritonKernel:
     warps: int
     split: int = 1
     most_stages: int = 4
+    most_registers: int | None = None
+    """On Hopper, so that two programs share an SM."""
 
     backend = "triton"
 
@@ -88,7 +90,14 @@ class TritonKernel:
                 f"the triton back end needs Triton: pip install 'triton>=3.6' ({error})"
             ) from error
         stages = self._stages(problem, target)
-        return programs.describe(problem, self._spec(problem), self.decodes, self.warps, stages)
+        return programs.describe(
+            problem,
+            self._spec(problem),
+            self.decodes,
+            self.warps,
+            stages,
+            self.most_registers if target.capability == 90 else None,
+        )
 
     def build(self, problem: Problem, target: Target) -> list[Binary]:
         launches = self.program(problem, target).launches
@@ -135,8 +144,12 @@ class TritonKernel:
 
 KERNELS = (
     *(TritonKernel(True, 16, 64, 4, split) for split in (1, 4, 8)),
+    TritonKernel(True, 64, 64, 4, most_stages=3),
     *(TritonKernel(True, 64, 128, 4, split, most_stages=3) for split in (1, 4, 8)),
-    *(TritonKernel(True, 128, 128, 8, split, most_stages=2) for split in (1, 2, 4)),
+    *(
+        TritonKernel(True, 128, 128, 8, split, most_stages=2, most_registers=128)
+        for split in (1, 2, 4)
+    ),
     TritonKernel(True, 128, 256, 8, most_stages=3),
     *(TritonKernel(False, 16, 128, 4, split) for split in (1, 4)),
     *(TritonKernel(False, 64, 128, 4, split) for split in (1, 4)),

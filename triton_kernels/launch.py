@@ -31,13 +31,19 @@ class Launch:
     """A frozen dataclass."""
     warps: int = 4
     stages: int = 1
+    most_registers: int | None = None
 
     def values(self, words: Sequence[int]) -> tuple[int, ...]:
         return tuple([x if isinstance(x, int) else words[x.index] + x.offset for x in self.call])
 
     def compile(self, capability: int, device_index: int | None = None) -> Any:
-        options = self.function, len(self.call), self.spec, self.warps, self.stages
-        return _compile(*options, capability, device_index)
+        options = (
+            ("num_warps", self.warps),
+            ("num_stages", self.stages),
+            ("maxnreg", self.most_registers),
+            ("enable_fp_fusion", True),
+        )
+        return _compile(self.function, len(self.call), self.spec, options, capability, device_index)
 
     def build(self, capability: int) -> Binary:
         compiled = self.compile(capability)
@@ -84,8 +90,7 @@ def _compile(
     function: Any,
     words: int,
     spec: Any,
-    warps: int,
-    stages: int,
+    options: tuple[tuple[str, Any], ...],
     capability: int,
     device_index: int | None,
 ) -> Any:
@@ -95,5 +100,5 @@ def _compile(
     return triton.compile(
         triton.compiler.ASTSource(function, signature, {"spec": type(spec)(**fields)}),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True},
+        options=dict(options),
     )

@@ -16,7 +16,9 @@ _RECORDS_PER_UPLOAD = 8
 Call = tuple[int | Word, ...]
 
 
-def describe(problem: Problem, spec: Spec, decodes: bool, warps: int, stages: int) -> Program:
+def describe(
+    problem: Problem, spec: Spec, decodes: bool, warps: int, stages: int, most_registers: int | None
+) -> Program:
     spec = dataclasses.replace(spec, use_assembly=not is_interpreted())
     layout = ScratchLayout()
     tile_counts = [
@@ -48,7 +50,7 @@ def describe(problem: Problem, spec: Spec, decodes: bool, warps: int, stages: in
         )
         launches.append(Launch(decode.expand, expansions, call, expand_spec))
     product: Any = decode.decode_gemm if decodes else scaled.scaled_gemm
-    launches.append(Launch(product, tiles * spec.split, call, spec, warps, stages))
+    launches.append(Launch(product, tiles * spec.split, call, spec, warps, stages, most_registers))
     if spec.split > 1:
         slices = spec.tokens // epilogue.REDUCE_TOKENS.value
         launches.append(Launch(epilogue.add_partials, tiles * slices, call, spec))
