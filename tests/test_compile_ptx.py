@@ -1,0 +1,33 @@
+"""Every PTX configuration builds for each of its targets, with the MMA that is meant, no spills."""
+
+import re
+
+import pytest
+
+from hybrid_fp4.core.cases import cases_for
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.dispatch import registry
+from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
+
+
+def builds():
+    """Kernels that differ only in their launch share their sources."""
+    seen = set()
+    for target in ARCHITECTURES.values():
+        for kernel in registry.kernels_for("ptx", target):
+            for index, case in enumerate(cases_for(kernel, target)):
+                sources = tuple(one.source for one in kernel.program(case.problem, target).launches)
+                if (sources, target) not in seen:
+                    seen.add((sources, target))
+                    yield pytest.param(sources, target, id=f"{target.arch}-{kernel.name}-{index}")
+
+
+@pytest.mark.parametrize(("sources", "target"), list(builds()))
+def test_builds(sources, target):
+    for source in sources:
+        ptx, log, _ = compile_source(source, target.capability)
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log
+        # Such as C7510, serialized wgmma, or C7508, an ignored register budget.
+        assert not re.search(r"warning|\(C75\d\d\)", log), log
+    wanted = r"wgmma\.mma_async" if target.capability == 90 else r"tcgen05\.mma\S*kind::mxf4nvf4"
+    assert re.search(wanted, ptx)
