@@ -49,6 +49,8 @@ _TIMES = SimpleNamespace(
     decode_token=0.00114,
     mma=0.0207,
     mma_token=0.00192,
+    warp_mma=0.1,
+    warp_mma_token=0.002,
     narrowing=0.0406,
     panel_token=0.00199,
     lone_panel_token=0.0104,
@@ -60,7 +62,7 @@ _TIMES = SimpleNamespace(
 
 
 @dataclass(frozen=True)
-class WgmmaKernel(PtxKernel):
+class HopperKernel(PtxKernel):
     tokens: int
     warpgroups: int
     slabs: int = 1
@@ -69,11 +71,13 @@ class WgmmaKernel(PtxKernel):
     """Blocks in a cluster, which split K."""
     expands: bool = False
     """One launch: the kernel expands the activations itself, once per tile."""
+    uses_wgmma: bool = True
+    """Otherwise `mma.sync`, which suits one or two panels of tokens."""
 
     @property
     def name(self) -> str:
         suffix = "_fused" * self.expands + f"_k{self.split}" * (self.split > 1)
-        return f"wgmma_{self.tokens}x{self.weight_rows}{suffix}"
+        return f"{'wgmma' if self.uses_wgmma else 'mma'}_{self.tokens}x{self.weight_rows}{suffix}"
 
     @property
     def weight_rows(self) -> int:
@@ -116,6 +120,8 @@ class WgmmaKernel(PtxKernel):
         slab = max(
             _TIMES.decode + _TIMES.decode_token * width, _TIMES.mma + _TIMES.mma_token * width
         )
+        if not self.uses_wgmma:
+            slab = _TIMES.warp_mma + _TIMES.warp_mma_token * width
         stage = _TIMES.stage + slab * self.warpgroups * self.slabs
         if token_step < self.tokens:
             stage += _TIMES.narrowing * self.slabs
@@ -196,6 +202,7 @@ class WgmmaKernel(PtxKernel):
             "WARPGROUPS": self.warpgroups,
             "SLABS": self.slabs,
             "EXPANDS": int(self.expands),
+            "USES_WGMMA": int(self.uses_wgmma),
             "STAGES": stages,
             "WEIGHT_ATOM_ROWS": self._weight_atom_rows(problem),
             "SHARED_BYTES": self._shared_bytes(problem, stages),
@@ -263,11 +270,16 @@ def _expand_launch(
 
 
 _TILES = (
-    *(WgmmaKernel(tokens, groups, expands=True) for tokens in (8, 16, 32) for groups in (2, 3, 4)),
-    WgmmaKernel(64, 2, expands=True),
-    *(WgmmaKernel(tokens, 2) for tokens in (32, 64, 96, 128, 192, 256)),
-    *(WgmmaKernel(tokens, 3) for tokens in (32, 64, 96, 128)),
-    WgmmaKernel(96, 2, slabs=2),
+    *(HopperKernel(tokens, groups, expands=True) for tokens in (8, 16, 32) for groups in (2, 3, 4)),
+    *(
+        HopperKernel(tokens, groups, expands=True, uses_wgmma=False)
+        for tokens in (8, 16)
+        for groups in (2, 3, 4)
+    ),
+    HopperKernel(64, 2, expands=True),
+    *(HopperKernel(tokens, 2) for tokens in (32, 64, 96, 128, 192, 256)),
+    *(HopperKernel(tokens, 3) for tokens in (32, 64, 96, 128)),
+    HopperKernel(96, 2, slabs=2),
 )
 
 KERNELS = tuple(replace(tile, split=split) for tile in _TILES for split in _BUSY_SHARE)

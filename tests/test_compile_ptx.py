@@ -9,6 +9,12 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 
+MMA_OF_FAMILY = {
+    "mma": r"mma\.sync",
+    "wgmma": r"wgmma\.mma_async",
+    "tcgen05": r"tcgen05\.mma\S*kind::mxf4nvf4",
+}
+
 
 def builds():
     """Kernels that differ only in their launch share their sources."""
@@ -19,15 +25,16 @@ def builds():
                 sources = tuple(one.source for one in kernel.program(case.problem, target).launches)
                 if (sources, target) not in seen:
                     seen.add((sources, target))
-                    yield pytest.param(sources, target, id=f"{target.arch}-{kernel.name}-{index}")
+                    yield pytest.param(
+                        kernel, sources, target, id=f"{target.arch}-{kernel.name}-{index}"
+                    )
 
 
-@pytest.mark.parametrize(("sources", "target"), list(builds()))
-def test_builds(sources, target):
+@pytest.mark.parametrize(("kernel", "sources", "target"), list(builds()))
+def test_builds(kernel, sources, target):
     for source in sources:
         ptx, log, _ = compile_source(source, target.capability)
         assert " 0 bytes stack frame, 0 bytes spill stores" in log
         # Such as C7510, serialized wgmma, or C7508, an ignored register budget.
         assert not re.search(r"warning|\(C75\d\d\)", log), log
-    wanted = r"wgmma\.mma_async" if target.capability == 90 else r"tcgen05\.mma\S*kind::mxf4nvf4"
-    assert re.search(wanted, ptx)
+    assert re.search(MMA_OF_FAMILY[kernel.name.split("_")[0]], ptx)

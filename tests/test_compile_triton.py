@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.triton_kernels import quantizer
@@ -30,11 +31,21 @@ def wanted_mma(kernel, target):
 
 @pytest.mark.parametrize(("kernel", "problem", "target"), list(builds()))
 def test_product(kernel, problem, target):
-    (product,) = (binary for binary in kernel.build(problem, target) if "gemm" in binary.name)
+    launches = kernel.program(problem, target).launches
+    (launch,) = (one for one in launches if "gemm" in one.function.__name__)
+    product = launch.build(target.capability)
     assert re.search(wanted_mma(kernel, target), product.ptx)
     # Triton answers a tile that overflows tensor memory with a trap.
     assert "trap;" not in product.ptx
     assert product.shared_bytes <= target.shared_bytes
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_the_launches_around_a_product(target):
+    problem = parse_shape("[3,70]x80x352", "bf16" if target.has_fp4_cores else "fp4")
+    kernel = next(kernel for kernel in KERNELS if kernel.split > 1)
+    names = [binary.name.split("-")[0] for binary in kernel.build(problem, target)]
+    assert names == ["upload", "expand", "decode_gemm", "add_partials"]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,14 @@ DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
                : "memory");
 }
 
+// Loads four 8x8 matrices of 16-bit values. Lane 8i + r names row r of matrix i.
+DEVICE void load_matrices(uint32_t (&matrices)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Stores 8x8 matrices of 16-bit values, transposed. Lane 8i + r names row r of matrix i.
 template <int kCount>
 DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&matrices)[kCount]) {

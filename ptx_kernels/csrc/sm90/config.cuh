@@ -19,6 +19,7 @@ constexpr int kSlabs = SLABS;  // Runs of 64 weight rows per warpgroup.
 constexpr int kStages = STAGES;
 // Whether this kernel makes its own panels, rather than loading those of expand.cu.
 constexpr bool kExpands = EXPANDS;
+constexpr bool kUsesWgmma = USES_WGMMA;
 
 constexpr bool kDual = kActivation != Activation::none;
 constexpr int kMatrices = kDual ? 2 : 1;

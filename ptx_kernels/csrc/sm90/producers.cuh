@@ -174,7 +174,7 @@ DEVICE void make_panels(const Table& table, Shared shared, uint32_t turn) {
           load_raw_share(stage, work.tile, turn)
               .store(stage + Stage::kPanelsAt + turn * kPanelBytes, k - step * kStageDepth);
         }
-        fence_async_proxy();
+        if constexpr (kUsesWgmma) fence_async_proxy();
       }
       turn -= panels;
       __syncwarp();

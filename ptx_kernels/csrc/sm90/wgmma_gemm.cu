@@ -13,7 +13,12 @@ DEVICE void consume(const Table& table, Shared shared, int warp) {
     const Group& group = table[work.tile.group].group;
     const EpilogueInputs inputs(group, work.tile, warp);
     Sums sums = {};
-    accumulate(sums, work, WeightReader(work.tile, warp, group.k), shared, ring);
+    const WeightReader reader(work.tile, warp, group.k);
+    if constexpr (kUsesWgmma) {
+      accumulate_with_wgmma(sums, work, reader, shared, ring);
+    } else {
+      accumulate_with_mma_sync(sums, work, reader, shared, ring);
+    }
     const OutputWriter writer(group, work.tile, inputs, shared);
     if (cluster_size() > 1) return write_split_sums(sums, work, writer, warp, shared);
     write_whole_sums(sums, work, writer);
