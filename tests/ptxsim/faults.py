@@ -1,0 +1,49 @@
+"""The rules that a kernel can break, and how a breach is reported."""
+
+from enum import Enum
+
+
+class Rule(Enum):
+    UNKNOWN = "unknown instruction"
+    ILLEGAL = "illegal operand"
+    TRAP = "trap"
+    DEADLOCK = "deadlock"
+    BOUNDS = "out of bounds"
+    UNINITIALIZED = "uninitialized read"
+    ALIGNMENT = "misaligned"
+    TENSOR_MAP = "illegal tensor map"
+    MISSING_WAIT = "read with no wait for the write"
+    IN_USE = "overwritten while in use"
+    EXITED = "block exits while others still reach it"
+    PROXY_FENCE = "missing fence.proxy.async"
+    THREAD_FENCE = "missing tcgen05.fence"
+    TMEM_COLUMNS = "tensor-memory columns not allocated"
+    TMEM_LANES = "tensor-memory lanes of another warp"
+    TMEM_ALLOCATION = "bad tensor-memory allocation"
+    TMEM_FREED_IN_USE = "tensor memory freed while in use"
+    SCALE_COPIES = "scales differ between tensor-memory quarters"
+
+
+class Fault(Exception):
+    def __init__(self, rule, detail):
+        super().__init__(f"{rule.value}: {detail}")
+        self.rule = rule
+
+
+def require(condition, rule, detail):
+    """For a rule past which a run cannot go on."""
+    if not condition:
+        raise Fault(rule, detail)
+
+
+class Reporter:
+    """Raises on a breach, unless its rule is tolerated: then it keeps the first of that rule."""
+
+    def __init__(self, tolerated):
+        self.tolerated = frozenset(tolerated)
+        self.findings = {}
+
+    def __call__(self, rule, detail):
+        if rule not in self.tolerated:
+            raise Fault(rule, detail)
+        self.findings.setdefault(rule, detail)

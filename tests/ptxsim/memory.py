@@ -1,0 +1,133 @@
+"""Global and shared memory, which check every access."""
+
+import bisect
+
+import numpy as np
+
+from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
+from tests.ptxsim.faults import Fault, Rule
+from tests.ptxsim.ordering import PAST, PROXY_FENCED, History, unknown_to
+
+SHARED_WINDOW = 1 << 56
+PARAMETER_WINDOW = 2 << 56
+"""Where generic addresses place those spaces. Global addresses are the host's own."""
+
+_POISON = 0xFF
+
+
+def byte_cells(addresses, width, report):
+    """[n] addresses of naturally aligned accesses -> [n, width] byte addresses."""
+    if np.bitwise_or.reduce(addresses) & (width - 1):
+        report(Rule.ALIGNMENT, f"{width} bytes at {addresses[addresses % width > 0][0]:#x}")
+    return addresses[:, None] + np.arange(width)
+
+
+def swizzled(addresses, width):
+    """Within `width` bytes, 16-byte pieces trade places by the number of their 128-byte line."""
+    return addresses ^ (addresses >> 7 & (width // 16 - 1)) << 4 if width else addresses
+
+
+class Buffer:
+    def __init__(self, name, data, initialized):
+        self.name = name
+        self.data = data
+        self.address = data.ctypes.data
+        self.initialized = np.full(len(data), initialized)
+        self.writers = None
+        """For each byte, the serial number of the last cluster that stored to it."""
+        self.first_writing_grid = None
+
+
+class GlobalMemory:
+    def __init__(self, report):
+        self._report = report
+        self._buffers = []
+        self._starts = []
+
+    def map(self, name, data, initialized):
+        """Makes a flat uint8 array reachable at its own address, and no byte beyond it."""
+        buffer = Buffer(name, data, initialized)
+        position = bisect.bisect(self._starts, buffer.address)
+        self._starts.insert(position, buffer.address)
+        self._buffers.insert(position, buffer)
+        return buffer
+
+    def read(self, cells, warp):
+        buffer, cells = self._locate(cells, warp)
+        if not buffer.initialized[cells].all():
+            first = cells[~buffer.initialized[cells]][0]
+            self._report(Rule.UNINITIALIZED, f"byte {first} of {buffer.name}")
+        return buffer.data[cells]
+
+    def write(self, cells, values, warp, atomic=False):
+        buffer, cells = self._locate(cells, warp)
+        cluster = warp.cluster
+        if buffer.writers is None:
+            buffer.writers = np.zeros(len(buffer.data), np.int32)
+            buffer.first_writing_grid = cluster.grid
+        if not atomic:
+            writers = buffer.writers[cells]
+            if ((writers >= cluster.grid.first_serial) & (writers != cluster.serial)).any():
+                self._report(Rule.IN_USE, f"two clusters store to the same bytes of {buffer.name}")
+            buffer.writers[cells] = cluster.serial
+        buffer.data[cells] = values
+        buffer.initialized[cells] = True
+
+    def _locate(self, cells, warp):
+        low, high = int(cells.min()), int(cells.max())
+        position = bisect.bisect(self._starts, low) - 1
+        if position < 0:
+            raise Fault(Rule.BOUNDS, f"global address {low:#x}")
+        buffer = self._buffers[position]
+        if high >= buffer.address + len(buffer.data):
+            detail = f"byte {high - buffer.address} of {buffer.name}, which has {len(buffer.data)}"
+            raise Fault(Rule.BOUNDS, detail)
+        grid = warp.cluster.grid
+        if (
+            grid.starts_early
+            and buffer.first_writing_grid not in (None, grid)
+            and not warp.knows(warp.cluster.earlier_grids.now)
+        ):
+            self._report(Rule.MISSING_WAIT, f"{buffer.name} is used before griddepcontrol.wait")
+        return buffer, cells - buffer.address
+
+
+class SharedMemory:
+    """One block's. `cells` are arrays of byte offsets, and `clock` is what the accessor knows."""
+
+    def __init__(self, size, cluster):
+        self.data = np.full(size, _POISON, np.uint8)
+        self.history = History(size)
+        self._cluster = cluster
+        self._report = cluster.report
+
+    def check_bounds(self, cells):
+        low, high = cells.min(), cells.max()
+        if low < RESERVED_SHARED_BYTES or high >= len(self.data):
+            detail = f"shared bytes {low} to {high}, of {RESERVED_SHARED_BYTES} to {len(self.data)}"
+            raise Fault(Rule.BOUNDS, detail)
+
+    def note_read(self, cells, clock, stamp, async_proxy=False):
+        self.check_bounds(cells)
+        writes = self.history.writes[cells]
+        unknown = unknown_to(clock[PAST], writes)
+        if unknown == 0:
+            self._report(Rule.UNINITIALIZED, f"shared byte {cells[writes == 0][0]}")
+        elif unknown is not None:
+            self._report(Rule.MISSING_WAIT, self._describe(cells, "written", unknown))
+        elif async_proxy:
+            # Only a warp's own stores need the fence, and warps are the first agents.
+            stores = writes[writes <= self._cluster.last_warp_stamp]
+            if stores.size and (unfenced := unknown_to(clock[PROXY_FENCED], stores)):
+                self._report(Rule.PROXY_FENCE, self._describe(cells, "written", unfenced))
+        self.history.note_read(cells, stamp)
+
+    def note_write(self, cells, clock, stamp):
+        self.check_bounds(cells)
+        if unknown := self.history.unordered_access(cells, clock[PAST]):
+            self._report(Rule.IN_USE, self._describe(cells, "used", unknown))
+        self.history.writes[cells] = stamp
+
+    def _describe(self, cells, verb, stamp):
+        span = f"{cells.min()} to {cells.max()}"
+        return f"shared bytes within {span}, {verb} by {self._cluster.name_of(stamp)}"
