@@ -15,7 +15,7 @@ class Rule(Enum):
     MISSING_WAIT = "read with no wait for the write"
     IN_USE = "overwritten while in use"
     EXITED = "block exits while others still reach it"
-    PROXY_FENCE = "missing fence.proxy.async"
+    PROXY_FENCE = "missing proxy fence"
     THREAD_FENCE = "missing tcgen05.fence"
     TMEM_COLUMNS = "tensor-memory columns not allocated"
     TMEM_LANES = "tensor-memory lanes of another warp"

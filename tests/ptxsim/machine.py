@@ -188,6 +188,7 @@ class Block:
         self.running = grid.warps
         self.barriers = defaultdict(Rendezvous)
         self.mbarriers = {}
+        self.acquired_maps = set()
         self._visits = {}
         self._exit_clock = new_clock()
 

@@ -25,16 +25,6 @@ class MatrixDescriptor(NamedTuple):
         """The [rows, row_bytes] shared-memory offsets of an operand whose rows run along K."""
         return _k_major(self, rows, row_bytes)
 
-    def mn_major(self, rows, depth):
-        """The same for `depth` 16-bit values a row, stored with M or N running fastest."""
-        require(self.swizzle, Rule.UNKNOWN, "a transposed operand with no swizzle")
-        self.check_alignment(self.swizzle if 2 * rows > self.swizzle else 2 * rows)
-        across = 2 * np.arange(rows)[:, None]
-        k, byte = np.divmod(np.arange(2 * depth), 2)
-        within = k % 8 * self.swizzle + across % self.swizzle + byte
-        offsets = across // self.swizzle * self.leading + k // 8 * self.stride + within
-        return swizzled(self.start + offsets, self.swizzle)
-
     def check_alignment(self, row_bytes):
         """The XOR goes by address, so writer and reader would agree even on a misplaced tile."""
         period = 8 * self.swizzle

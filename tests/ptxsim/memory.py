@@ -5,7 +5,7 @@ import bisect
 import numpy as np
 
 from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
-from tests.ptxsim.faults import Fault, Rule
+from tests.ptxsim.faults import Fault, Rule, require
 from tests.ptxsim.ordering import PAST, PROXY_FENCED, History, unknown_to
 
 SHARED_WINDOW = 1 << 56
@@ -53,35 +53,50 @@ class GlobalMemory:
         return buffer
 
     def read(self, cells, warp):
-        buffer, cells = self._locate(cells, warp)
-        if not buffer.initialized[cells].all():
-            first = cells[~buffer.initialized[cells]][0]
-            self._report(Rule.UNINITIALIZED, f"byte {first} of {buffer.name}")
-        return buffer.data[cells]
+        values = np.empty(cells.shape, np.uint8)
+        for buffer, part, offsets in self._by_buffer(cells, warp):
+            if not buffer.initialized[offsets].all():
+                first = offsets[~buffer.initialized[offsets]][0]
+                self._report(Rule.UNINITIALIZED, f"byte {first} of {buffer.name}")
+            values[part] = buffer.data[offsets]
+        return values
 
     def write(self, cells, values, warp, atomic=False):
-        buffer, cells = self._locate(cells, warp)
         cluster = warp.cluster
-        if buffer.writers is None:
-            buffer.writers = np.zeros(len(buffer.data), np.int32)
-            buffer.first_writing_grid = cluster.grid
-        if not atomic:
-            writers = buffer.writers[cells]
-            if ((writers >= cluster.grid.first_serial) & (writers != cluster.serial)).any():
-                self._report(Rule.IN_USE, f"two clusters store to the same bytes of {buffer.name}")
-            buffer.writers[cells] = cluster.serial
-        buffer.data[cells] = values
-        buffer.initialized[cells] = True
+        for buffer, part, offsets in self._by_buffer(cells, warp):
+            if buffer.writers is None:
+                buffer.writers = np.zeros(len(buffer.data), np.int32)
+                buffer.first_writing_grid = cluster.grid
+            if not atomic:
+                writers = buffer.writers[offsets]
+                if ((writers >= cluster.grid.first_serial) & (writers != cluster.serial)).any():
+                    self._report(Rule.IN_USE, f"two clusters store to one byte of {buffer.name}")
+                buffer.writers[offsets] = cluster.serial
+            buffer.data[offsets] = values.reshape(cells.shape)[part]
+            buffer.initialized[offsets] = True
 
-    def _locate(self, cells, warp):
+    def _by_buffer(self, cells, warp):
+        """Each buffer that the lanes reach, which of `cells` lie in it, and their offsets."""
         low, high = int(cells.min()), int(cells.max())
-        position = bisect.bisect(self._starts, low) - 1
-        if position < 0:
-            raise Fault(Rule.BOUNDS, f"global address {low:#x}")
+        while True:
+            buffer = self._buffer_at(low)
+            self._check_dependency(buffer, warp)
+            end = buffer.address + len(buffer.data)
+            part = ... if high < end and low == cells.min() else (cells >= low) & (cells < end)
+            yield buffer, part, cells[part] - buffer.address
+            if high < end:
+                return
+            low = int(cells[cells >= end].min())
+
+    def _buffer_at(self, address):
+        position = bisect.bisect(self._starts, address) - 1
+        require(position >= 0, Rule.BOUNDS, f"global address {address:#x}")
         buffer = self._buffers[position]
-        if high >= buffer.address + len(buffer.data):
-            detail = f"byte {high - buffer.address} of {buffer.name}, which has {len(buffer.data)}"
-            raise Fault(Rule.BOUNDS, detail)
+        offset, size = address - buffer.address, len(buffer.data)
+        require(offset < size, Rule.BOUNDS, f"byte {offset} of {buffer.name}, which has {size}")
+        return buffer
+
+    def _check_dependency(self, buffer, warp):
         grid = warp.cluster.grid
         if (
             grid.starts_early
@@ -89,7 +104,6 @@ class GlobalMemory:
             and not warp.knows(warp.cluster.earlier_grids.now)
         ):
             self._report(Rule.MISSING_WAIT, f"{buffer.name} is used before griddepcontrol.wait")
-        return buffer, cells - buffer.address
 
 
 class SharedMemory:

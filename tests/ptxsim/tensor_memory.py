@@ -7,6 +7,7 @@ from tests.ptxsim.ordering import PAST, THREAD_FENCED, History, unknown_to
 
 LANES = 128
 COLUMNS = 512
+ALL_LANES = slice(0, LANES)
 
 
 class TensorMemory:
@@ -47,12 +48,13 @@ class TensorMemory:
         elif unfenced := self.history.unordered_access(region, warp.tensor_view):
             self._report_fence(region, warp, unfenced)
 
-    def region(self, lane, lanes, column, columns):
+    def region(self, lanes, column, columns):
+        """An index into `cells`. `lanes` is a slice or an array."""
         require(column + columns <= COLUMNS, Rule.BOUNDS, f"tensor column {column + columns - 1}")
         if not self._allocated[column : column + columns].all():
             detail = f"columns {column} to {column + columns - 1}, but holds {self.allocations}"
             self._report(Rule.TMEM_COLUMNS, detail)
-        return np.s_[lane : lane + lanes, column : column + columns]
+        return lanes, slice(column, column + columns)
 
     def note_read(self, region, warp, stamp, known):
         """`known` is the warp's clock row as this access sees it, its own queue included."""

@@ -11,4 +11,5 @@ from tests.ptxsim.instructions import (  # noqa: F401
     tcgen05,
     tcgen05_mma,
     warp_matrix,
+    wgmma,
 )

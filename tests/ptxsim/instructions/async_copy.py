@@ -7,7 +7,7 @@ from tests.ptxsim.faults import Rule, require
 from tests.ptxsim.instructions import load_store
 from tests.ptxsim.instructions.mbarrier import find_mbarrier
 from tests.ptxsim.machine import Wait
-from tests.ptxsim.memory import byte_cells, swizzled
+from tests.ptxsim.memory import PARAMETER_WINDOW, byte_cells, swizzled
 from tests.ptxsim.ordering import TIME_BITS
 from tests.ptxsim.tensor_map import MAP_BYTES, decode_map
 
@@ -82,6 +82,15 @@ def copy_per_thread(op):
     return run
 
 
+@instruction("fence.proxy.tensormap::generic")
+def tensor_map_fence(op):
+    op.need("cta", "cluster", "gpu", "sys")
+    if op.need("acquire", "release") == "release":
+        return lambda warp, lanes: None
+    address = op.address(op.operands[0])
+    return lambda warp, lanes: warp.block.acquired_maps.update(address(warp)[lanes.index].tolist())
+
+
 def _box_reader(op, operand):
     """A function from a warp and a lane to a tensor map and the box's addresses in it."""
     rank = int(op.need("1d", "2d", "3d", "4d", "5d")[0])
@@ -93,6 +102,8 @@ def _box_reader(op, operand):
     def read(warp, lane):
         location = address(warp, lane)
         require(location % 64 == 0, Rule.ALIGNMENT, f"a tensor map at {location:#x}")
+        if location < PARAMETER_WINDOW and location not in warp.block.acquired_maps:
+            warp.cluster.report(Rule.PROXY_FENCE, "a tensor map in global memory is not acquired")
         layout = decode_map(load_store.read(warp, None, location + np.arange(MAP_BYTES)).tobytes())
         return layout, *layout.cover([coordinate(warp, lane) for coordinate in coordinates])
 

@@ -113,8 +113,15 @@ def wait_for_earlier_grids(op):
     return lambda warp, lanes: warp.learn(warp.cluster.earlier_grids.now)
 
 
-@instruction("griddepcontrol.launch_dependents", "prefetch", "setmaxnreg", "nanosleep")
+@instruction(
+    "griddepcontrol.launch_dependents",
+    "prefetch",
+    "cp.async.bulk.prefetch",
+    "setmaxnreg",
+    "nanosleep",
+)
 def hint(op):
+    op.ignore("tensor", "2d", "3d")
     op.ignore("tensormap", "param", "global", "L2", "inc", "dec", "sync", "aligned")
     return nothing
 

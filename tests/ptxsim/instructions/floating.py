@@ -45,7 +45,7 @@ def _divide_approximately(a, b):
 
 @instruction(*_OPERATIONS, floating=True)
 def arithmetic(op):
-    (kind,) = op.types
+    kind, *mixed = op.types
     function = _OPERATIONS[op.name]
     if op.name in ("min", "max") and op.take("NaN"):
         function = np.minimum if op.name == "min" else np.maximum
@@ -58,6 +58,15 @@ def arithmetic(op):
         function = _flushing(function)
     if op.take("sat"):
         function = _saturating(function)
+    if mixed:
+        # All operands but the last are 16-bit.
+        halves = mixed * (len(op.operands) - 2)
+        return op.compute(
+            lambda *xs: function(*(widen(x, mixed[0]) for x in xs[:-1]), xs[-1]),
+            kind,
+            *halves,
+            kind,
+        )
     if kind in ("f32", "f64"):
         return op.compute(function, kind)
     element, dtype = kind.removesuffix("x2"), dtype_of(kind)

@@ -13,7 +13,7 @@ from tests.ptxsim.lanes import LANE, WARP_SIZE
 from tests.ptxsim.machine import Wait
 from tests.ptxsim.matrix_descriptor import tcgen05_descriptor
 from tests.ptxsim.ordering import PAST, THREAD_FENCED
-from tests.ptxsim.tensor_memory import LANES
+from tests.ptxsim.tensor_memory import ALL_LANES
 
 _PIPE = "tcgen05.mma or cp"
 
@@ -103,7 +103,7 @@ def relinquish(op):
 
 
 def _fragment(op, registers):
-    """A function from a warp to its region, and each register's [lane, column] within it."""
+    """A function from a warp to the regions touched, and each register's lanes and columns."""
     op.need_whole_warp()
     shape = op.need("32x32b", "16x256b", "16x128b", "16x64b", "16x32bx2")
     repeats = int(op.need(*(f"x{2**power}" for power in range(8)))[1:])
@@ -117,28 +117,33 @@ def _fragment(op, registers):
         "16x256b": (4, t // 4 + i // 2 % 2 * 8, i // 4 * 8 + t % 4 * 2 + i % 2),
     }[shape]
     require(len(registers) == per_repeat * repeats, Rule.UNKNOWN, "wrong count of registers")
-    height, width = lane.max() + 1, column.max() + 1
+    height = lane.max() + 1
+    spans = [(0, repeats), (split, repeats)] if shape == "16x32bx2" else [(0, column.max() + 1)]
     address = op.address(op.operands[0 if op.name.endswith("st") else 1])
 
-    def region(warp):
+    def locate(warp):
         first, start = divmod(_uniform(address(warp)), 2**16)
         own = warp.index % 4 * WARP_SIZE
         if first not in (own, own + WARP_SIZE - height):
             warp.cluster.report(Rule.TMEM_LANES, f"{warp.name} names lane {first}")
-        return warp.block.tensor_memory.region(own + first % WARP_SIZE, height, start, width)
+        first = own + first % WARP_SIZE
+        memory, lanes = warp.block.tensor_memory, slice(first, first + height)
+        regions = [memory.region(lanes, start + offset, width) for offset, width in spans]
+        return regions, (first + lane, start + column)
 
-    return region, (lane, column)
+    return locate
 
 
 @instruction("tcgen05.ld")
 def load(op):
-    region_of, places = _fragment(op, op.operands[0])
+    locate = _fragment(op, op.operands[0])
     writers = [op.destination(register, "b32") for register in op.operands[0]]
 
     def run(warp, lanes):
-        memory, region = warp.block.tensor_memory, region_of(warp)
-        memory.note_read(region, warp, warp.queue(op.name).now, warp.clock[PAST])
-        for write, values in zip(writers, memory.cells[region][places].copy(), strict=True):
+        memory, (regions, places) = warp.block.tensor_memory, locate(warp)
+        for region in regions:
+            memory.note_read(region, warp, warp.queue(op.name).now, warp.clock[PAST])
+        for write, values in zip(writers, memory.cells[places].copy(), strict=True):
             write(warp, lanes, values)
 
     return run
@@ -146,13 +151,14 @@ def load(op):
 
 @instruction("tcgen05.st")
 def store(op):
-    region_of, places = _fragment(op, op.operands[-1])
+    locate = _fragment(op, op.operands[-1])
     readers = [op.source(register, "b32") for register in op.operands[-1]]
 
     def run(warp, lanes):
-        memory, region = warp.block.tensor_memory, region_of(warp)
-        memory.note_write(region, warp, warp.queue(op.name).now, warp.clock[PAST])
-        memory.cells[region][places] = [read(warp) for read in readers]
+        memory, (regions, places) = warp.block.tensor_memory, locate(warp)
+        for region in regions:
+            memory.note_write(region, warp, warp.queue(op.name).now, warp.clock[PAST])
+        memory.cells[places] = [read(warp) for read in readers]
 
     return run
 
@@ -172,9 +178,13 @@ def wait(op):
 
 @instruction("tcgen05.fence::before_thread_sync")
 def fence_before(op):
+    """After it, even a relaxed arrival orders the warp's finished loads and stores."""
+
     def run(warp, lanes):
-        for queue in warp.queues.values():
-            warp.clock[THREAD_FENCED, queue.number] = warp.clock[PAST, queue.number]
+        for number in (warp.queue(name).number for name in ("tcgen05.ld", "tcgen05.st")):
+            finished = warp.clock[PAST, number]
+            warp.clock[THREAD_FENCED, number] = finished
+            warp.relaxed_clock[[PAST, THREAD_FENCED], number] = finished
 
     return run
 
@@ -201,7 +211,7 @@ def copy_scales(op):
         require(column < 2**16 and column % 4 == 0, Rule.ALIGNMENT, f"a copy to {column:#x}")
         cells = tcgen05_descriptor(descriptor(warp, lanes.first)).k_major(WARP_SIZE, 16)
         for block in blocks:
-            region = block.tensor_memory.region(0, LANES, column, 4)
+            region = block.tensor_memory.region(ALL_LANES, column, 4)
             block.shared.note_read(cells, warp.clock, pipe.now, async_proxy=True)
             block.tensor_memory.note_write(region, warp, pipe.now, known)
 
