@@ -4,10 +4,14 @@ from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.reference import ReferenceKernel
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels import sm90
+from hybrid_fp4.ptx_kernels import sm90, sm100
 from hybrid_fp4.triton_kernels import kernels as triton_kernels
 
-_PTX_KERNELS: dict[int, tuple[Kernel, ...]] = {90: sm90.KERNELS}
+_PTX_KERNELS: dict[int, tuple[Kernel, ...]] = {
+    90: sm90.KERNELS,
+    100: sm100.KERNELS,
+    103: sm100.KERNELS,
+}
 _REFERENCE = ReferenceKernel()
 
 BACKENDS = ("ptx", "triton", "reference")

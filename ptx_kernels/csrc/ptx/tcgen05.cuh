@@ -1,0 +1,122 @@
+// Blackwell's tensor cores and their memory. kGroup is 1, or 2 for a pair of blocks.
+//
+// A tensor-memory address is a lane in the high half and a 32-bit column in the low half.
+#pragma once
+
+#include "common/base.cuh"
+#include "register_lists.h"
+
+constexpr int kTensorLanes = 128;
+constexpr int kTensorColumns = 512;
+
+DEVICE constexpr uint32_t tensor_lane(uint32_t lane) { return lane << 16; }
+
+// One whole warp of each block calls this. The base address goes to a word of shared memory.
+template <int kGroup>
+DEVICE void allocate_tensor_memory(uint32_t base_word, uint32_t columns) {
+  asm volatile(
+      "tcgen05.alloc.cta_group::%2.sync.aligned.shared::cta.b32 [%0], %1;\n"
+      "tcgen05.relinquish_alloc_permit.cta_group::%2.sync.aligned;" ::"r"(base_word),
+      "r"(columns), "n"(kGroup)
+      : "memory");
+}
+
+template <int kGroup>
+DEVICE void free_tensor_memory(uint32_t base, uint32_t columns) {
+  asm volatile("tcgen05.dealloc.cta_group::%2.sync.aligned.b32 %0, %1;" ::"r"(base), "r"(columns),
+               "n"(kGroup)
+               : "memory");
+}
+
+// A barrier orders two threads' tcgen05 work only if it stands between these two fences.
+DEVICE void tensor_fence_before_sync() {
+  asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
+}
+
+DEVICE void tensor_fence_after_sync() {
+  asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
+}
+
+// Describes a K-major operand in shared memory.
+class SharedDescriptor {
+ public:
+  // Rows of 128 bytes, as TMA swizzles them, from a 1024-byte boundary.
+  static DEVICE SharedDescriptor swizzled_tile(uint32_t address) {
+    return {start(address) | bytes_per_8_rows(8 * 128) | kVersion | kSwizzle128};
+  }
+
+  // Rows of 16 bytes, one after another.
+  static DEVICE SharedDescriptor scale_atom(uint32_t address) {
+    return {start(address) | bytes_per_8_rows(8 * 16) | kVersion};
+  }
+
+  DEVICE SharedDescriptor operator+(uint32_t bytes) const { return {bits + bytes / 16}; }
+
+  uint64_t bits;
+
+ private:
+  static constexpr uint64_t kVersion = uint64_t{1} << 46;
+  static constexpr uint64_t kSwizzle128 = uint64_t{2} << 61;
+
+  // The bits above the 18th say which block of the cluster an address is in.
+  static DEVICE uint64_t start(uint32_t address) { return address % (1 << 18) / 16; }
+  static DEVICE uint64_t bytes_per_8_rows(uint64_t bytes) { return bytes / 16 << 32; }
+};
+
+// For a pair, `rows` and `columns` count both blocks' shares.
+DEVICE constexpr uint32_t nvfp4_instruction_descriptor(uint32_t rows, uint32_t columns) {
+  constexpr uint32_t kAIsE2m1 = 1 << 7, kBIsE2m1 = 1 << 10;
+  constexpr int kColumnsShift = 17, kRowsShift = 27;
+  return kAIsE2m1 | kBIsE2m1 | columns / 8 << kColumnsShift | rows / 128 << kRowsShift;
+}
+
+// An atom becomes four columns, one for each 32 of its rows. Each block copies its own.
+template <int kGroup>
+DEVICE void copy_scale_atom(uint32_t destination, SharedDescriptor atom) {
+  asm volatile("tcgen05.cp.cta_group::%2.32x128b.warpx4 [%0], %1;" ::"r"(destination),
+               "l"(atom.bits), "n"(kGroup)
+               : "memory");
+}
+
+// sums (+)= a * b^T over 64 values of K.
+template <int kGroup, int kColumns>
+DEVICE void multiply_nvfp4(uint32_t sums, SharedDescriptor a, SharedDescriptor b, uint32_t a_scales,
+                           uint32_t b_scales, bool accumulates) {
+  asm volatile(
+      "{\n.reg .pred p;\n"
+      "setp.ne.b32 p, %6, 0;\n"
+      "tcgen05.mma.cta_group::%7.kind::mxf4nvf4.block_scale.block16"
+      " [%0], %1, %2, %3, [%4], [%5], p;\n}" ::"r"(sums),
+      "l"(a.bits), "l"(b.bits), "r"(nvfp4_instruction_descriptor(kGroup * kTensorLanes, kColumns)),
+      "r"(a_scales), "r"(b_scales), "r"(uint32_t{accumulates}), "n"(kGroup)
+      : "memory");
+}
+
+// One arrival in each block, once this thread's earlier copies and MMAs have finished.
+// A pair must be a whole cluster.
+template <int kGroup>
+DEVICE void arrive_when_finished(uint32_t barrier) {
+  if constexpr (kGroup == 1) {
+    asm volatile(
+        "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier)
+        : "memory");
+  } else {
+    constexpr uint16_t kBothBlocks = 0b11;
+    asm volatile(
+        "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64"
+        " [%0], %1;" ::"r"(barrier),
+        "h"(kBothBlocks)
+        : "memory");
+  }
+}
+
+// Each thread gets 32 columns of one lane. Warp w reaches only lanes from 32 * (w % 4).
+DEVICE void load_tensor_columns(float (&values)[32], uint32_t address) {
+  asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 {" REGISTER_NAMES_32
+               "}, [" OPERAND_AFTER_32_0 "];"
+               : REGISTER_OPERANDS_32("=f", values)
+               : "r"(address)
+               : "memory");
+}
+
+DEVICE void wait_for_tensor_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
