@@ -1,0 +1,1 @@
+"""Tests that run compiled kernels in the PTX interpreter."""

@@ -1,0 +1,88 @@
+"""Runs a kernel's launch descriptions in the interpreter, as its loader would on a GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.words import call_words
+from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
+from hybrid_fp4.ptx_kernels.runtime.packing import Packer
+from tests.ptxsim import EARLY, LATE, shuffled
+from tests.ptxsim.tensor_map import TiledMap
+
+
+def with_schedules(pairs):
+    """Test parameters: each kernel and case, with the next schedule in turn."""
+    schedules = itertools.cycle([LATE, shuffled(1), EARLY, shuffled(2)])
+    return [
+        pytest.param(kernel, case, schedule, id=f"{kernel.name}-{case}-{schedule}")
+        for (kernel, case), schedule in zip(pairs, schedules, strict=False)
+    ]
+
+
+def encoder_for(layout):
+    return lambda base: TiledMap(
+        base, layout.dims, layout.strides, layout.box, layout.swizzle
+    ).encode()
+
+
+def run(device, kernel, problem, target, groups, edit=lambda ptx: ptx):
+    """Fills each group's `out`. `edit` may change each launch's PTX first."""
+    program = kernel.program(problem, target)
+    scratch = aligned_bytes(program.scratch_bytes)
+    device.map("scratch", scratch, initialized=False)
+    for index, group in enumerate(groups):
+        _map_operands(device, f"group {index}", group)
+    words = call_words(scratch.data_ptr(), groups)
+    for launch in program.launches:
+        start = _start_ptx if kernel.backend == "ptx" else _start_triton
+        start(device, launch, words, target.capability, edit)
+
+
+def aligned_bytes(size, alignment=256):
+    room = torch.full((size + alignment,), 0xFF, dtype=torch.uint8)
+    return room[-room.data_ptr() % alignment :][:size]
+
+
+def _start_ptx(device, launch, words, capability, edit):
+    device.launch(
+        edit(compile_source(launch.source, capability).ptx),
+        launch.blocks,
+        launch.threads,
+        [Packer(launch.params, encoder_for)(words)],
+        launch.shared_bytes,
+        launch.cluster,
+        launch.starts_early,
+    )
+
+
+def _start_triton(device, launch, words, capability, edit):
+    compiled = launch.compile(capability)
+    unused_scratch_pointers = 0, 0
+    device.launch(
+        edit(compiled.asm["ptx"]),
+        launch.blocks,
+        compiled.metadata.num_warps * 32,
+        [*launch.values(words), *unused_scratch_pointers],
+        compiled.metadata.shared,
+    )
+
+
+def _map_operands(device, prefix, group):
+    for name, value in group._asdict().items():
+        if isinstance(value, NVFP4Tensor):
+            device.map(f"{prefix} {name} global scale", value.global_scale)
+            for part in ("data", "scales"):
+                buffer = device.map(f"{prefix} {name} {part}", getattr(value, part))
+                if name != "a" and group.offsets is not None:
+                    # Reading an empty expert's weights then counts as an uninitialized read.
+                    buffer.initialized.reshape(value.shape[0], -1)[_empty_experts(group)] = False
+        elif value is not None:
+            device.map(f"{prefix} {name}", value, initialized=name != "out")
+
+
+def _empty_experts(group):
+    ends = group.offsets.clamp(0, group.a.shape[0]).cummax(0).values
+    return (ends.diff(prepend=ends.new_zeros(1)) == 0).numpy()

@@ -1,0 +1,158 @@
+"""Each test plants one fault in the shipped PTX, and the interpreter must catch it."""
+
+import re
+
+import pytest
+
+from tests.interpreted.cases import assert_right, dense, listed
+from tests.interpreted.running import run
+from tests.interpreted.test_tcgen05 import PAIR, SINGLE, SPLIT, small_target
+from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled
+from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
+
+WRONG_NUMBERS = "wrong numbers"
+
+
+def substitute(pattern, replacement):
+    def edit(ptx):
+        if "tcgen05" not in ptx:
+            return ptx
+        mutant, count = re.subn(pattern, replacement, ptx)
+        if not count:
+            raise LookupError(f"nothing matches {pattern}")
+        return mutant
+
+    return edit
+
+
+def drop(opcode):
+    return substitute(rf"{re.escape(opcode)}[^;]*;", "")
+
+
+def alter(opcode, position, operation, amount):
+    """Passes one register operand of every such instruction through `operation` first."""
+
+    def rewrite(match):
+        register = list(re.finditer(r"%\w+", match[0]))[position]
+        before, after = match[0][: register.start()], match[0][register.end() :]
+        kind = operation.split(".")[1]
+        change = f".reg .{kind} %mutant; {operation} %mutant, {register[0]}, {amount};"
+        return f"{{ {change} {before}%mutant{after} }}"
+
+    return substitute(rf"{re.escape(opcode)}[^;]*;", rewrite)
+
+
+def skip_waits(kernel, role):
+    """Waits pass at once on the barriers of one role, laid out as in `sm100/config.cuh`."""
+    (launch,) = kernel.program(dense(1, 1, 32).problem, small_target(kernel)).launches
+    stages = dict(launch.source.defines)["STAGES"]
+    end = RESERVED_SHARED_BYTES + launch.shared_bytes - 8
+    for name, count in (("drained", 2), ("summed", 2), ("empty", stages), ("full", stages)):
+        end -= 8 * count
+        if name == role:
+            break
+    return substitute(
+        r"mbarrier.try_wait\S* (\w+), \[(%\w+)\]",
+        rf"{{ .reg .b32 %at; and.b32 %at, \2, 0xFFFFFF; sub.u32 %at, %at, {end};"
+        rf" setp.lt.u32 \1, %at, {8 * count}; }} @!\1 \g<0>",
+    )
+
+
+# Three tiles on one block or pair, a ring that wraps, and padded scales.
+_ON_SINGLE = SINGLE, dense(40, 192, 800)
+_ON_PAIR = PAIR, dense(160, 768, 544)
+_ON_SPLIT = SPLIT, dense(8, 16, 1024)
+_WITH_TABLE = SINGLE, listed(*[(1, 8, 32)] * 9)
+_MMA, _EXPECT = "tcgen05.mma", "mbarrier.arrive.expect_tx"
+
+MUTANTS = {
+    "64-byte swizzle": (_ON_SINGLE, alter(_MMA, 1, "xor.b64", 6 << 61), Rule.ALIGNMENT),
+    "no swizzle": (_ON_SINGLE, alter(_MMA, 1, "xor.b64", 2 << 61), WRONG_NUMBERS),
+    "other slice of K": (_ON_SINGLE, alter(_MMA, 2, "xor.b64", 2), WRONG_NUMBERS),
+    "no version bit": (_ON_SINGLE, alter(_MMA, 2, "xor.b64", 1 << 46), Rule.ILLEGAL),
+    "wrong scale type": (_ON_SINGLE, alter(_MMA, 3, "xor.b32", 1 << 23), Rule.ILLEGAL),
+    "narrower MMA": (_ON_SINGLE, alter(_MMA, 3, "sub.u32", 1 << 17), Rule.UNINITIALIZED),
+    "token scale column": (_ON_SINGLE, alter(_MMA, 4, "xor.b32", 8), WRONG_NUMBERS),
+    "weight scale column": (_ON_SINGLE, alter(_MMA, 5, "xor.b32", 2), WRONG_NUMBERS),
+    "odd scale column": (_ON_SINGLE, alter(_MMA, 5, "add.u32", 1), Rule.ALIGNMENT),
+    "other atom": (_ON_SINGLE, alter("tcgen05.cp", 1, "xor.b64", 32), WRONG_NUMBERS),
+    "scales left unmasked": (
+        _ON_SINGLE,
+        substitute(r"(selp.b32\s+%r\d+), 65535, -1", r"\1, -1, -1"),
+        WRONG_NUMBERS,
+    ),
+    "too many bytes": (_ON_SINGLE, alter(_EXPECT, 1, "add.u32", 16), Rule.DEADLOCK),
+    "too few bytes": (_ON_SINGLE, alter(_EXPECT, 1, "sub.u32", 8192), Rule.MISSING_WAIT),
+    "other phase": (_ON_SINGLE, alter("mbarrier.try_wait", 1, "xor.b32", 1), Rule.UNINITIALIZED),
+    "commit to one block": (_ON_PAIR, alter("tcgen05.commit", 1, "and.b16", 1), Rule.DEADLOCK),
+    "no commit": (_ON_SINGLE, drop("tcgen05.commit"), Rule.DEADLOCK),
+    "no wait for a full stage": (_ON_SINGLE, skip_waits(SINGLE, "full"), Rule.UNINITIALIZED),
+    "no wait for an empty stage": (_ON_SINGLE, skip_waits(SINGLE, "empty"), Rule.IN_USE),
+    "no wait for the sums": (_ON_SINGLE, skip_waits(SINGLE, "summed"), Rule.UNINITIALIZED),
+    "no wait for the drain": (_ON_SINGLE, skip_waits(SINGLE, "drained"), Rule.IN_USE),
+    "no wait for common columns": (_ON_PAIR, skip_waits(PAIR, "drained"), Rule.IN_USE),
+    "no wait for loads": (_ON_SINGLE, drop("tcgen05.wait::ld"), Rule.IN_USE),
+    "no fence before": (_ON_SINGLE, drop("tcgen05.fence::before"), Rule.IN_USE),
+    "no fence after": (_ON_SINGLE, drop("tcgen05.fence::after"), Rule.THREAD_FENCE),
+    "no proxy fence": (_ON_SINGLE, drop("fence.proxy.async"), Rule.PROXY_FENCE),
+    "no cluster fence": (_ON_PAIR, drop("fence.acq_rel.cluster"), Rule.MISSING_WAIT),
+    "no fence after init": (_ON_PAIR, drop("fence.mbarrier_init"), Rule.MISSING_WAIT),
+    "no block barrier": (_ON_SINGLE, drop("bar.sync"), Rule.UNINITIALIZED),
+    "no barrier before freeing": (
+        _ON_PAIR,
+        substitute(r"barrier.cluster.arrive.aligned;\s*barrier.cluster.wait.aligned;", ""),
+        Rule.TMEM_FREED_IN_USE,
+    ),
+    "partial sums not released": (
+        _ON_SPLIT,
+        substitute(r"barrier.cluster.arrive", r"\g<0>.relaxed"),
+        Rule.MISSING_WAIT,
+    ),
+    "maps not acquired": (_WITH_TABLE, drop("fence.proxy.tensormap"), Rule.PROXY_FENCE),
+    "no wait for the table": (_WITH_TABLE, drop("griddepcontrol.wait"), Rule.MISSING_WAIT),
+    "half the columns": (_ON_SINGLE, alter("tcgen05.alloc", 1, "shr.u32", 1), Rule.BOUNDS),
+    "never freed": (_ON_SINGLE, drop("tcgen05.dealloc"), Rule.TMEM_ALLOCATION),
+    "another warp's lanes": (
+        _ON_SINGLE,
+        alter("tcgen05.ld", -1, "xor.b32", 32 << 16),
+        Rule.TMEM_LANES,
+    ),
+    "misplaced tiles": (
+        _ON_SINGLE,
+        substitute(
+            r"\.extern \.shared \.align 1024", ".shared .b8 pad[128]; .extern .shared .align 128"
+        ),
+        Rule.ALIGNMENT,
+    ),
+    "store past the end": (_ON_SINGLE, alter("st.global.v8", 0, "add.u64", 32), Rule.BOUNDS),
+}
+
+
+def findings(kernel, case, edit, schedule=LATE):
+    """All that a run shows, going on past each breach for as long as it can."""
+    device, groups = Device(schedule, tolerate=Rule), case.operands()
+    try:
+        run(device, kernel, case.problem, small_target(kernel), groups, edit)
+        assert_right(case.problem, groups)
+    except Fault as fault:
+        return {*device.findings, fault.rule}
+    except AssertionError:
+        return {*device.findings, WRONG_NUMBERS}
+    return set(device.findings)
+
+
+@pytest.mark.parametrize("subject", [_ON_SINGLE, _ON_PAIR, _ON_SPLIT, _WITH_TABLE])
+def test_the_originals_pass(subject):
+    assert not findings(*subject, lambda ptx: ptx)
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_mutant_is_caught(name):
+    subject, edit, expected = MUTANTS[name]
+    # Which rule a race breaks depends on which side runs first, but every schedule must object.
+    for schedule in (LATE, EARLY, shuffled(0), shuffled(1)):
+        found = findings(*subject, edit, schedule)
+        assert found
+        if expected in found:
+            return
+    pytest.fail(f"no schedule showed {expected}")

@@ -1,0 +1,98 @@
+"""A second opinion: SentryWard proves a launch free of races and deadlock in every schedule.
+
+It follows only branches that the parameters decide. So it cannot take the experts form, whose
+offsets lie in memory, or a table of groups in global memory.
+"""
+
+import json
+import re
+
+import pytest
+import sentryward
+
+from hybrid_fp4.core.words import call_words
+from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
+from hybrid_fp4.ptx_kernels.runtime.launch import TensorMap
+from hybrid_fp4.ptx_kernels.runtime.packing import _leaves
+from hybrid_fp4.ptx_kernels.sm100 import KERNELS
+from tests.interpreted.cases import dense
+from tests.interpreted.test_mutants import drop
+from tests.interpreted.test_tcgen05 import SINGLE, small_target
+
+_SMALLEST_ADDRESS = 1 << 16
+
+
+def adapted(ptx):
+    """Its pointers are symbolic, so `out` is declared aligned; and predicates need a `%`."""
+    ptx = re.sub(r"and\.b64\s+(%rd\d+), %rd\d+, (15|16|31);", r"mov.b64 \1, 0;", ptx)
+    return re.sub(r"(?<=[ |])p(?=[,;])", "%flag", ptx)
+
+
+def kernel_input(launch, words):
+    declarations, arguments, maps = [], [], []
+    for offset, leaf in _leaves(launch.params, 0):
+        place = {"parameter": 0, "offset": offset}
+        if isinstance(leaf, TensorMap):
+            place["object"] = f"word{leaf.base.index}"
+            declarations.append(place | {"type": "tensor_map"})
+            maps.append(place | _described(leaf))
+        elif isinstance(leaf, int):
+            arguments.append(place | {"type": "u32", "value": leaf})
+        elif words[leaf.index] < _SMALLEST_ADDRESS:
+            arguments.append(place | {"type": "u64", "value": words[leaf.index]})
+        else:
+            pointer = {"type": "pointer", "space": "global", "object": f"word{leaf.index}"}
+            declarations.append(place | pointer)
+    return {
+        "schema": "spverify.kernel-input/v1",
+        "launch": {
+            "grid_dim": [launch.blocks, 1, 1],
+            "block_dim": [launch.threads, 1, 1],
+            "cluster_dim": [launch.cluster, 1, 1],
+            "dynamic_shared_bytes": launch.shared_bytes,
+        },
+        "declarations": declarations,
+        "arguments": arguments,
+        "tma_descriptors": maps,
+    }
+
+
+def _described(layout):
+    return {
+        "element_type": "u8",
+        "rank": len(layout.dims),
+        "global_shape": layout.dims,
+        "global_strides_bytes": layout.strides,
+        "box_shape": layout.box,
+        "element_strides": [1] * len(layout.dims),
+        "swizzle": f"{layout.swizzle}B" if layout.swizzle else "none",
+        "interleave": "none",
+        "oob_fill": "zero",
+    }
+
+
+def verdict(folder, kernel, case, edit=lambda ptx: ptx):
+    (launch,) = kernel.program(case.problem, small_target(kernel)).launches
+    ptx, description = folder / "kernel.ptx", folder / "input.json"
+    ptx.write_text(adapted(edit(compile_source(launch.source, 100).ptx)))
+    description.write_text(json.dumps(kernel_input(launch, call_words(0, case.operands()))))
+    return sentryward.verify(ptx, input=description, timeout_seconds=300)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        *((kernel, dense(1, 16, 256)) for kernel in KERNELS if kernel.split <= 2),
+        # Its time grows steeply with the work, so only this kernel reuses tensor memory.
+        (SINGLE, dense(1, 16, 256, count=3)),
+    ],
+    ids=lambda value: getattr(value, "name", None) or str(value),
+)
+def test_no_schedule_races(kernel, case, tmp_path):
+    report = verdict(tmp_path, kernel, case)
+    assert report["result"] == "race_free", report["diagnostics"]
+
+
+def test_it_finds_a_planted_fault(tmp_path):
+    report = verdict(tmp_path, SINGLE, dense(1, 16, 256), drop("tcgen05.wait::ld"))
+    assert report["result"] == "invalid_lifecycle", report["diagnostics"]

@@ -1,0 +1,60 @@
+"""Every Triton configuration that sm_100 can be given, as the installed Triton compiles it.
+
+This also calibrates the interpreter on code that it was not written for. Triton swizzles in
+software, so a wrong swizzle cannot cancel between writer and reader as it could with TMA.
+"""
+
+import itertools
+
+import pytest
+
+from hybrid_fp4.core.formats import FLOAT_DTYPES
+from hybrid_fp4.core.problem import ACTIVATIONS
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.triton_kernels.kernels import KERNELS
+from tests.interpreted.cases import assert_right, dense, experts, listed
+from tests.interpreted.running import run, with_schedules
+from tests.ptxsim import Device, Rule
+
+B200 = ARCHITECTURES["sm_100"]
+
+
+def cases_for(kernel, turn):
+    """Ragged edges, a K tail, empty groups, and in the first case a ring that wraps."""
+    options = {
+        "a_format": ("bf16", "fp16")[turn % 2] if kernel.decodes else "fp4",
+        "out_format": list(FLOAT_DTYPES)[turn % 3],
+    }
+    gated = options | {"activation": ACTIVATIONS[turn % 4]}
+    m, n, step = kernel.tokens + 3, kernel.weight_rows + 8, 128 if kernel.decodes else 256
+    return [
+        dense(m, n, 5 * step + 48, bias=True, **options),
+        experts(m, n // 2, step + 32, [0, 2, 1, m - 1], **gated),
+        listed((1, n, 16), (m, 5, step + 64), **options),
+        dense(3, n // 2, kernel.split * step, count=2, **gated),
+        experts(m, 8, 2 * step, [m + 9, 0], **options),
+    ]
+
+
+def every_configuration():
+    """A compile takes seconds, so each configuration gets only some of the forms."""
+    others = itertools.cycle([2, 3, 1, 0, 4])
+    for turn, kernel in enumerate(KERNELS):
+        cases = cases_for(kernel, turn)
+        for index in (0, 1) if kernel.split == 1 else (next(others),):
+            if not kernel.declines(cases[index].problem, B200):
+                yield kernel, cases[index]
+
+
+def check(kernel, case, schedule):
+    groups = case.operands()
+    # Triton orders its tcgen05 work by barriers alone, and emits neither of the ISA's fences.
+    run(Device(schedule, tolerate=[Rule.THREAD_FENCE]), kernel, case.problem, B200, groups)
+    assert_right(case.problem, groups)
+    ptx = "".join(binary.ptx for binary in kernel.build(case.problem, B200))
+    assert ("kind::mxf4nvf4" in ptx) != kernel.decodes
+
+
+@pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(every_configuration()))
+def test_every_configuration(kernel, case, schedule):
+    check(kernel, case, schedule)
