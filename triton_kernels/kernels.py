@@ -62,6 +62,9 @@ class TritonKernel:
             return "tl.dot_scaled serves this problem"
         if not self.decodes and not native:
             return "tl.dot_scaled needs FP4 tensor cores and fp4 activations"
+        if self.decodes and self.tokens >= 128 and target.capability in (100, 103):
+            # Triton 3.6 gives each of a step's four dots its own accumulator.
+            return "the tile does not fit in tensor memory"
         if self._stages(problem, target) < 2:
             return "the tile does not fit in shared memory"
         return None
