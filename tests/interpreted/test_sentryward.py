@@ -14,8 +14,8 @@ from hybrid_fp4.core.words import call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.launch import TensorMap
 from hybrid_fp4.ptx_kernels.runtime.packing import _leaves
-from hybrid_fp4.ptx_kernels.sm100 import KERNELS
-from tests.interpreted.cases import dense
+from hybrid_fp4.ptx_kernels.sm100 import KERNELS, Tcgen05Kernel
+from tests.interpreted.cases import dense, listed
 from tests.interpreted.test_mutants import drop
 from tests.interpreted.test_tcgen05 import SINGLE, small_target
 
@@ -85,6 +85,8 @@ def verdict(folder, kernel, case, edit=lambda ptx: ptx):
         *((kernel, dense(1, 16, 256)) for kernel in KERNELS if kernel.split <= 2),
         # Its time grows steeply with the work, so only this kernel reuses tensor memory.
         (SINGLE, dense(1, 16, 256, count=3)),
+        (SINGLE, listed((1, 16, 256), (2, 16, 64))),
+        (Tcgen05Kernel(64, group=2), dense(1, 16, 96, activation="silu")),
     ],
     ids=lambda value: getattr(value, "name", None) or str(value),
 )

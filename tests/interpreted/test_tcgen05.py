@@ -44,7 +44,7 @@ def cases_for(kernel, **options):
     plain = options["activation"] is None
     if kernel.split > 1:
         # Blocks that split K have one tile each, and there are many of them.
-        yield dense(130, 24, 256 * kernel.split + 32, bias=plain, **options)
+        yield dense(130, 24, 4640, bias=plain, **options)
         yield experts(40, 24, 288, [0, 9, 9, 33], **options)
         lists = (1, n, 32), (20, 8, 2336)
     else:
