@@ -28,7 +28,11 @@ def encoder_for(layout):
     ).encode()
 
 
-def run(device, kernel, problem, target, groups, edit=lambda ptx: ptx):
+def unedited(ptx):
+    return ptx
+
+
+def run(device, kernel, problem, target, groups, edit=unedited):
     """Fills each group's `out`. `edit` may change each launch's PTX first."""
     program = kernel.program(problem, target)
     scratch = aligned_bytes(program.scratch_bytes)
@@ -37,7 +41,7 @@ def run(device, kernel, problem, target, groups, edit=lambda ptx: ptx):
         _map_operands(device, f"group {index}", group)
     words = call_words(scratch.data_ptr(), groups)
     for launch in program.launches:
-        start = _start_ptx if kernel.backend == "ptx" else _start_triton
+        start = start_ptx if kernel.backend == "ptx" else start_triton
         start(device, launch, words, target.capability, edit)
 
 
@@ -46,7 +50,7 @@ def aligned_bytes(size, alignment=256):
     return room[-room.data_ptr() % alignment :][:size]
 
 
-def _start_ptx(device, launch, words, capability, edit):
+def start_ptx(device, launch, words, capability, edit=unedited):
     device.launch(
         edit(compile_source(launch.source, capability).ptx),
         launch.blocks,
@@ -58,7 +62,7 @@ def _start_ptx(device, launch, words, capability, edit):
     )
 
 
-def _start_triton(device, launch, words, capability, edit):
+def start_triton(device, launch, words, capability, edit=unedited):
     compiled = launch.compile(capability)
     unused_scratch_pointers = 0, 0
     device.launch(

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.interpreted.cases import assert_right, dense, listed
-from tests.interpreted.running import run
+from tests.interpreted.running import run, unedited
 from tests.interpreted.test_tcgen05 import PAIR, SINGLE, SPLIT, small_target
 from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled
 from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
@@ -143,7 +143,7 @@ def findings(kernel, case, edit, schedule=LATE):
 
 @pytest.mark.parametrize("subject", [_ON_SINGLE, _ON_PAIR, _ON_SPLIT, _WITH_TABLE])
 def test_the_originals_pass(subject):
-    assert not findings(*subject, lambda ptx: ptx)
+    assert not findings(*subject, unedited)
 
 
 @pytest.mark.parametrize("name", MUTANTS)

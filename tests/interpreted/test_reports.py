@@ -43,6 +43,7 @@ def execute(body, threads=32, blocks=1, cluster=1, schedule=LATE, initialized=Tr
 BREACHES = {
     "opcode": (Rule.UNKNOWN, "@%p frobnicate.b32 %r0, %r1;", {}),
     "qualifier": (Rule.UNKNOWN, "add.sat.s32 %r0, %r1, 1;", {}),
+    "type": (Rule.UNKNOWN, "add.u24 %r0, %r1, 1;", {}),
     "special register": (Rule.UNKNOWN, "mov.u32 %r0, %clock;", {}),
     "trap": (Rule.TRAP, "trap;", {}),
     "past a buffer": (Rule.BOUNDS, "ld.global.u8 %r0, [%buffer+1024];", {}),
@@ -163,6 +164,8 @@ def test_illegal_tensor_maps_are_refused(change):
         ("shf.l.wrap.b32 %r0, 0x80000000, 1, 33;", 3),
         ("cvt.rn.bf16x2.f32 %r0, 0f3F808000, 0f3F818000;", 0x3F803F82),
         ("mul.rn.f16x2 %r0, 0x00014000, 0x58004200;", 0x00804600),
+        ("max.s16x2 %r0, 0xFFFF0005, 0x00010002;", 0x00010005),
+        ("min.f32 %r0, 0f40000000, 0f7FFFFFFF, 0f3F800000;", 0x3F800000),
         ("mul.ftz.f32 %r0, 0f00000001, 0f7F000000;", 0),
         ("shfl.sync.bfly.b32 %r0, %thread, 5, 31, -1;", 5),
         ("shfl.sync.up.b32 %r0, %thread, 1, 0, -1;", 0),

@@ -16,6 +16,7 @@ from hybrid_fp4.ptx_kernels.runtime.launch import TensorMap
 from hybrid_fp4.ptx_kernels.runtime.packing import _leaves
 from hybrid_fp4.ptx_kernels.sm100 import KERNELS, Tcgen05Kernel
 from tests.interpreted.cases import dense, listed
+from tests.interpreted.running import unedited
 from tests.interpreted.test_mutants import drop
 from tests.interpreted.test_tcgen05 import SINGLE, small_target
 
@@ -71,7 +72,7 @@ def _described(layout):
     }
 
 
-def verdict(folder, kernel, case, edit=lambda ptx: ptx):
+def verdict(folder, kernel, case, edit=unedited):
     (launch,) = kernel.program(case.problem, small_target(kernel)).launches
     ptx, description = folder / "kernel.ptx", folder / "input.json"
     ptx.write_text(adapted(edit(compile_source(launch.source, 100).ptx)))

@@ -20,7 +20,7 @@ RANK_SHIFT = 24
 
 EXIT = -1
 
-_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|f32|f64|tf32|(f32|b?f16|e4m3|e5m2|e2m1)(x2)?")
+_TYPE = re.compile(r"pred|[bsu](8|16|32|64)|[su]16x2|f32|f64|tf32|(f32|b?f16|e4m3|e5m2|e2m1)(x2)?")
 _DECODERS = {}
 
 
@@ -269,6 +269,8 @@ class Kernel:
         except Fault as fault:
             fault.add_note(statement.text)
             raise
+        except (IndexError, ValueError) as error:
+            raise Fault(Rule.UNKNOWN, f"the types or operands of {statement.text}") from error
         return Step(guard, op.members, run, op.target, statement.text)
 
 

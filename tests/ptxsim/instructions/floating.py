@@ -3,7 +3,6 @@
 import numpy as np
 
 from tests.ptxsim.decoding import dtype_of, instruction
-from tests.ptxsim.faults import Rule, require
 from tests.ptxsim.instructions.integer import COMPARISONS, decode_comparison
 from tests.ptxsim.number_formats import narrow, widen
 
@@ -49,6 +48,8 @@ def arithmetic(op):
     function = _OPERATIONS[op.name]
     if op.name in ("min", "max") and op.take("NaN"):
         function = np.minimum if op.name == "min" else np.maximum
+    if op.name in ("min", "max"):
+        function = _of_any_count(function)
     if op.name == "fma" and kind == "f32" and op.take("rm"):
         function = _fma_rounding_down
     if op.name == "div" and op.take("approx"):
@@ -81,6 +82,10 @@ def arithmetic(op):
     return op.compute(packed, kind)
 
 
+def _of_any_count(function):
+    return lambda *operands: function.reduce(operands)
+
+
 def _flushing(function):
     return lambda *operands: flush(function(*map(flush, operands)))
 
@@ -91,8 +96,7 @@ def _saturating(function):
 
 @instruction("setp", floating=True)
 def compare(op):
-    (kind,) = op.types
-    require(not kind.endswith("x2"), Rule.UNKNOWN, kind)
+    kind = op.types[0].removesuffix("x2")
     name = op.need(*COMPARISONS, *(f"{name}u" for name in COMPARISONS), "nan", "num")
     flushes = op.take("ftz")
 
@@ -106,4 +110,14 @@ def compare(op):
             return unordered == (name == "nan")
         return np.where(unordered, name.endswith("u"), COMPARISONS[name[:2]](a, b))
 
-    return decode_comparison(op, test)
+    if kind == op.types[0]:
+        return decode_comparison(op, test)
+    readers = [op.source(operand, "b32") for operand in op.operands[1:]]
+    writers = [op.destination(name, "pred") for name in op.operands[0].split("|")]
+
+    def compare_pairs(warp, lanes):
+        halves = test(*(read(warp).view(np.uint16) for read in readers)).reshape(-1, 2)
+        for write, outcome in zip(writers, halves.T.copy(), strict=True):
+            write(warp, lanes, outcome)
+
+    return compare_pairs

@@ -32,7 +32,12 @@ COMPARISONS = {
 
 @instruction(*_ELEMENTWISE)
 def elementwise(op):
-    return op.compute(_ELEMENTWISE[op.name], op.types[0])
+    (kind,) = op.types
+    function = _ELEMENTWISE[op.name]
+    if not kind.endswith("x2"):
+        return op.compute(function, kind)
+    half = dtype_of(kind.removesuffix("x2"))
+    return op.compute(lambda a, b: function(a.view(half), b.view(half)).view(a.dtype), kind)
 
 
 @instruction("mov")
