@@ -1,10 +1,9 @@
-"""Test cases as data, and the check of every output element against float64."""
+"""Test cases as data."""
 
 from typing import NamedTuple
 
 import torch
 
-from hybrid_fp4.core import accuracy
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.samples import random_groups
 
@@ -39,8 +38,3 @@ def listed(*shapes, **options):
 
 def experts(m, n, k, ends, **options):
     return Case(Problem("experts", ((m, n, k),), len(ends), **options), ends=tuple(ends))
-
-
-def assert_right(problem, groups):
-    expected = [accuracy.expect(problem.activation, group) for group in groups]
-    assert accuracy.first_mismatch([group.out for group in groups], expected) is None

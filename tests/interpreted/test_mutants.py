@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.interpreted.cases import assert_right, dense, listed
+from tests.helpers import assert_right
+from tests.interpreted.cases import dense, listed
 from tests.interpreted.running import run, unedited
 from tests.interpreted.test_tcgen05 import PAIR, SINGLE, SPLIT, small_target
 from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled

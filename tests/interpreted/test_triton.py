@@ -16,7 +16,8 @@ from hybrid_fp4.core.problem import ACTIVATIONS
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.triton_kernels import quantizer
 from hybrid_fp4.triton_kernels.kernels import KERNELS
-from tests.interpreted.cases import assert_right, dense, experts, listed
+from tests.helpers import assert_right
+from tests.interpreted.cases import dense, experts, listed
 from tests.interpreted.running import run, start_triton, with_schedules
 from tests.ptxsim import Device, Rule
 

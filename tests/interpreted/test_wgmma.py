@@ -1,13 +1,17 @@
-"""The Hopper kernels, on a few small cases.
+"""Every Hopper tile, on one small case.
 
 They also run on real hardware, so this calibrates the model of TMA, mbarriers and clusters.
 """
 
+import dataclasses
+import itertools
+
 import pytest
 
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.dispatch.registry import candidates
-from tests.interpreted.cases import assert_right, dense, experts, listed
+from hybrid_fp4.ptx_kernels.sm90 import KERNELS
+from tests.helpers import assert_right
+from tests.interpreted.cases import dense, experts, listed
 from tests.interpreted.running import run, with_schedules
 from tests.ptxsim import Device, Rule
 
@@ -15,16 +19,18 @@ SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
 
 _CASES = [
     (dense(5, 300, 288, bias=True), 1),
-    (dense(130, 136, 160, activation="silu", out_format="fp16"), 1),
+    (dense(70, 136, 160, activation="silu", out_format="fp16"), 1),
     (dense(9, 40, 1056, a_format="bf16", out_format="fp32"), 2),
     (experts(40, 24, 160, [0, 9, 9, 33], activation="gelu", a_format="fp16"), 1),
     (listed((1, 136, 32), (70, 9, 288)), 1),
 ]
 
 
-def best_with_split(case, split):
-    kernels = candidates("ptx", case.problem, SMALL_HOPPER)
-    return next(kernel for kernel in kernels if getattr(kernel, "split", 1) == split)
+def every_tile():
+    """The cases go round, so that each meets several kinds of tile."""
+    tiles = [kernel for kernel in KERNELS if kernel.split == 1]
+    for tile, (case, split) in zip(tiles, itertools.cycle(_CASES)):
+        yield dataclasses.replace(tile, split=split), case
 
 
 def with_ordering_barriers(ptx):
@@ -37,7 +43,7 @@ def with_ordering_barriers(ptx):
 
 @pytest.mark.parametrize(
     ("kernel", "case", "schedule"),
-    with_schedules((best_with_split(case, split), case) for case, split in _CASES),
+    with_schedules(every_tile()),
 )
 def test_hopper_kernel(kernel, case, schedule):
     groups = case.operands()
