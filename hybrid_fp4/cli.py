@@ -178,12 +178,15 @@ def _compile(options: argparse.Namespace) -> None:
     target = target_for_arch(options.arch)
     if not target.capability:
         raise ValueError("the CPU has no kernels to compile")
-    binaries = _build_cases(registry.gpu_kernels(target), target)
-    files = {options.out / kernel.backend / f"{one.name}.ptx": one.ptx for kernel, one in binaries}
-    for path, ptx in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(ptx)
-    print(f"Wrote {len(files)} files under {options.out}")
+    written = set()
+    for kernel, binary in _build_cases(registry.gpu_kernels(target), target):
+        # Kernels that differ only in their launch share a file, named for the first.
+        if binary.name not in written:
+            written.add(binary.name)
+            path = options.out / kernel.backend / f"{kernel.name}-{binary.name}.ptx"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(binary.ptx)
+    print(f"Wrote {len(written)} files under {options.out}")
 
 
 def _build_cases(kernels: Sequence[Kernel], target: Target) -> list[tuple[Kernel, Binary]]:
