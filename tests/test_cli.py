@@ -21,7 +21,7 @@ def test_bench_without_a_gpu_says_so(no_gpu, capsys, tmp_path):
     assert cli.main(["bench", "--json", str(files[0]), "--markdown", str(files[1])]) == 0
     for text in (capsys.readouterr().out, files[1].read_text()):
         assert "no GPU time was measured" in text
-        assert "wgmma" in text
+        assert "tcgen05" in text
     report = json.loads(files[0].read_text())
     assert report["gpu"] is None
     assert [list(row["microseconds"]) for row in report["rows"]] == [["cpu"]] * 5
