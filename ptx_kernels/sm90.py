@@ -36,28 +36,28 @@ _MOST_STAGES = 12
 _WEIGHT_REGISTERS = 42  # For each slab: a stage's packed weights, and two batches decoded.
 _OTHER_REGISTERS = 40
 
-_BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 104 / 132}
-"""The share of the SMs that clusters of each size can occupy."""
+_BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 / 132}
+"""The share of the SMs that clusters of each size can occupy, as one H200's driver reported."""
 
 # Microseconds for each of these, fitted to times measured on H200.
 _TIMES = SimpleNamespace(
-    launch=3.1,
-    expand=0.452,
-    expanded_value=1.37e-06,
-    stage=0.0726,
-    decode=0.119,
-    decode_token=0.00114,
-    mma=0.0207,
-    mma_token=0.00192,
-    warp_mma=0.1,
-    warp_mma_token=0.002,
-    narrowing=0.0406,
-    panel_token=0.00199,
-    lone_panel_token=0.0104,
-    split=2.03,
-    split_sum=0.00012,
+    launch=2.06,
+    expand=0.865,
+    expanded_value=4.66e-07,
+    stage=0.0909,
+    decode=0.107,
+    decode_token=0.00123,
+    mma=0.0116,
+    mma_token=0.00198,
+    warp_mma=0.0908,
+    warp_mma_token=0.00245,
+    narrowing=0.0556,
+    panel_token=0.00154,
+    lone_panel_token=0.0103,
+    split=2.82,
+    split_sum=0.000135,
     tile=1.22,
-    written_sum=2.98e-05,
+    written_sum=7.77e-05,
 )
 
 
@@ -71,8 +71,11 @@ class HopperKernel(PtxKernel):
     """Blocks in a cluster, which split K."""
     expands: bool = False
     """One launch: the kernel expands the activations itself, once per tile."""
-    uses_wgmma: bool = True
-    """Otherwise `mma.sync`, which suits one or two panels of tokens."""
+
+    @property
+    def uses_wgmma(self) -> bool:
+        """`mma.sync` is faster for one or two panels of tokens."""
+        return self.tokens > 16
 
     @property
     def name(self) -> str:
@@ -270,15 +273,11 @@ def _expand_launch(
 
 
 _TILES = (
-    *(HopperKernel(tokens, groups, expands=True) for tokens in (8, 16, 32) for groups in (2, 3, 4)),
-    *(
-        HopperKernel(tokens, groups, expands=True, uses_wgmma=False)
-        for tokens in (8, 16)
-        for groups in (2, 3, 4)
-    ),
+    *(HopperKernel(tokens, groups, expands=True) for tokens in (8, 16) for groups in (2, 3, 4)),
+    *(HopperKernel(32, groups, expands=True) for groups in (2, 3)),
     HopperKernel(64, 2, expands=True),
-    *(HopperKernel(tokens, 2) for tokens in (32, 64, 96, 128, 192, 256)),
-    *(HopperKernel(tokens, 3) for tokens in (32, 64, 96, 128)),
+    *(HopperKernel(tokens, 2) for tokens in (64, 96, 128, 192, 256)),
+    *(HopperKernel(tokens, 3) for tokens in (64, 96, 128)),
     HopperKernel(96, 2, slabs=2),
 )
 

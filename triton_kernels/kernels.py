@@ -24,14 +24,14 @@ _SPARE_SHARED_BYTES = 16 * 1024
 
 # Microseconds for each of these.
 _TIMES = SimpleNamespace(
-    launch=1.3,
-    tile=0.778,
-    wait=0.872,
-    slab=0.0192,
-    slab_token=0.00281,
-    token=0.000631,
-    split=7.36,
-    partial=6.9e-07,
+    launch=2.27,
+    tile=0.589,
+    wait=0.672,
+    slab=0.097,
+    slab_token=0.00283,
+    token=7.5e-05,
+    split=5.07,
+    partial=1.45e-06,
 )
 
 

@@ -97,10 +97,10 @@ def quantize_tiles(call: tl.tuple, spec: tl.constexpr) -> None:
     matrix = (tl.program_id(0) // across // down).to(tl.int64)
     global_scale = _global_scale(call, matrix, column + row_tile == 0, spec)
 
-    # Axes: row, block, half of the block, value.
-    places = tl.arange(0, _TILE_ROWS)[:, None, None, None]
+    # Axes: block, row, half of the block, value. Triton lays lanes along the first.
+    places = tl.arange(0, _TILE_ROWS)[None, :, None, None]
     rows = row_tile // 4 * 128 + places % 4 * 32 + row_tile % 4 * 8 + places // 4
-    blocks = column * (_TILE_DEPTH // 16) + tl.arange(0, _TILE_DEPTH // 16)[None, :, None, None]
+    blocks = column * (_TILE_DEPTH // 16) + tl.arange(0, _TILE_DEPTH // 16)[:, None, None, None]
     halves = tl.arange(0, 2)[None, None, :, None]
     words = ((matrix * height + rows) * (k // 16) + blocks) * 2 + halves
     inside = (rows < height) & (blocks < k // 16)

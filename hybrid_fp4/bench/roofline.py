@@ -10,7 +10,7 @@ from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.bench.timing import time_contenders
 from hybrid_fp4.bench.workload import Call, Contender, Workload
 
-_COPIED_BYTES = 1 << 29
+_STREAMED_BYTES = 1 << 30
 _LARGE_PRODUCT = "4096x4096x7168"
 
 
@@ -26,15 +26,20 @@ class Roofline(NamedTuple):
 
 @functools.cache
 def measure_roofline(device: torch.device, a_format: str) -> Roofline:
-    """The rate of torch's fastest large product, and of a large copy."""
+    """The rates of torch's fastest large product, and of its fastest pass over memory."""
 
-    def fresh_copy() -> Call:
-        source = torch.randint(256, (_COPIED_BYTES,), dtype=torch.uint8, device=device)
-        destination = torch.empty_like(source)
-        return lambda: [destination.copy_(source)]
+    def fresh_sum() -> Call:
+        source = torch.rand(_STREAMED_BYTES // 4, device=device)
+        return lambda: [source.sum()]
+
+    def fresh_negation() -> Call:
+        source = torch.rand(_STREAMED_BYTES // 8, device=device)
+        return lambda: [source.neg()]
 
     workload = Workload(parse_shape(_LARGE_PRODUCT, a_format), device)
     contenders = {name: make(workload) for name, make in peers_for(workload) if name != "humming"}
-    times = time_contenders(contenders | {"copy": Contender(fresh_copy, _COPIED_BYTES)}, 300)
-    bytes_per_second = 2 * _COPIED_BYTES / times.pop("copy") * 1e6
-    return Roofline(workload.problem.flops / min(times.values()) * 1e6, bytes_per_second)
+    passes = {
+        make.__name__: Contender(make, _STREAMED_BYTES) for make in (fresh_sum, fresh_negation)
+    }
+    product_time, pass_time = (min(time_contenders(c, 300).values()) for c in (contenders, passes))
+    return Roofline(workload.problem.flops / product_time * 1e6, _STREAMED_BYTES / pass_time * 1e6)

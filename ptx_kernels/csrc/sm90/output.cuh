@@ -1,10 +1,14 @@
-// From a warp's sums to global memory, 8 tokens at a time, by way of the cluster if K is split.
+// From a warp's sums to global memory, by way of the cluster if K is split.
 #pragma once
 
 #include "sm90/main_loop.cuh"
 
-// One panel's sums: [slab][half * 2 + token parity].
-using PanelSums = float[kSlabs][4];
+// Panels are written in runs, so that their latencies overlap.
+constexpr int kRunPanels = kPanels < 4 ? kPanels : 4;
+static_assert(kPanels % kRunPanels == 0);
+
+// [panel][slab][half * 2 + token parity]
+using RunSums = float[kRunPanels][kSlabs][4];
 
 // Loaded before the main loop, which hides the wait.
 struct EpilogueInputs {
@@ -40,65 +44,83 @@ class OutputWriter {
     token_end_ = tile.token_end - tile.first_token;
   }
 
-  DEVICE void write(int panel, const PanelSums& sums) const {
-    float values[kWarpBlocks][2];
+  // Writes panels `first`, `first + stride` and so on, as far as they are the tile's.
+  DEVICE void write(int first, int stride, const RunSums& sums) const {
+    Values values;
 #pragma unroll
-    for (int index = 0; index < kWarpBlocks * 2; ++index) {
-      const int block = index / 2, parity = index % 2;
+    for (int index = 0; index < kRunBlocks * 2; ++index) {
+      const int panel = index / 2 / kWarpBlocks, block = index / 2 % kWarpBlocks;
+      const int parity = index % 2;
+      const auto& slabs = sums[panel];
       if constexpr (kDual) {
-        values[block][parity] =
-            inputs_.scales.gated(sums[block][parity], sums[block][2 + parity], kSumGain);
+        values[index / 2][parity] =
+            inputs_.scales.gated(slabs[block][parity], slabs[block][2 + parity], kSumGain);
       } else {
-        values[block][parity] =
-            inputs_.scales.plain(sums[index / 4][index % 4], inputs_.bias[block], kSumGain);
+        values[index / 2][parity] = inputs_.scales.plain(slabs[block / 2][block % 2 * 2 + parity],
+                                                         inputs_.bias[block], kSumGain);
       }
     }
     if constexpr (kWideStores) {
-      store_transposed(panel, values);
+      store_transposed(first, stride, values);
     } else {
 #pragma unroll
-      for (int index = 0; index < kWarpBlocks * 2; ++index) {
-        const int token = lane_ % 4 * 2 + index % 2;
-        const int column = index / 2 * 8 + lane_ / 4;
-        if (owns(panel, token, column)) {
-          store_output<kOutFormat>(address(panel, token, column), values[index / 2][index % 2]);
+      for (int index = 0; index < kRunBlocks * 2; ++index) {
+        const int panel = first + index / 2 / kWarpBlocks * stride;
+        const int token = panel * kPanelTokens + lane_ % 4 * 2 + index % 2;
+        const int column = index / 2 % kWarpBlocks * 8 + lane_ / 4;
+        if (owns(token, column)) {
+          store_output<kOutFormat>(address(token, column), values[index / 2][index % 2]);
         }
       }
     }
   }
 
  private:
+  // Blocks of 8 tokens by 8 columns, panel by panel.
+  static constexpr int kRunBlocks = kRunPanels * kWarpBlocks;
+  using Values = float[kRunBlocks][2];
+
   // A lane holds one column of each block, so the warp transposes them for 16-byte stores.
-  DEVICE void store_transposed(int panel, const float (&values)[kWarpBlocks][2]) const {
-    const auto staged = [&](uint32_t token, uint32_t block) {
-      return staging_ + (token * kWarpBlocks + (block ^ token * kWarpBlocks / 8)) * 16;
+  DEVICE void store_transposed(int first, int stride, const Values& values) const {
+    constexpr int kAtOnce = kRunBlocks < 4 ? kRunBlocks : 4;
+    const auto staged = [&](uint32_t row, uint32_t block) {
+      return staging_ + (row * kWarpBlocks + (block ^ row * kWarpBlocks / 8 % kWarpBlocks)) * 16;
     };
-    uint32_t pairs[kWarpBlocks];
+    const uint32_t lane = lane_ % (kAtOnce * 8);
+    const uint32_t row = lane / kWarpBlocks, block = lane % kWarpBlocks;
+    uint32_t words[kRunBlocks / kAtOnce][4];
 #pragma unroll
-    for (int block = 0; block < kWarpBlocks; ++block) {
-      pairs[block] = round_to_pair<kOutFormat>(values[block][0], values[block][1]);
+    for (int turn = 0; turn < kRunBlocks / kAtOnce; ++turn) {
+      uint32_t pairs[kAtOnce];
+#pragma unroll
+      for (int index = 0; index < kAtOnce; ++index) {
+        const float* two = values[turn * kAtOnce + index];
+        pairs[index] = round_to_pair<kOutFormat>(two[0], two[1]);
+      }
+      store_matrices_transposed(staged(lane / kWarpColumns * 8 + lane % 8, lane / 8 % kWarpBlocks),
+                                pairs);
+      __syncwarp();
+      load_shared(words[turn], staged(row, block));
+      __syncwarp();
     }
-    const uint32_t lane = lane_ % kWarpColumns;
-    store_matrices_transposed(staged(lane % 8, lane / 8), pairs);
-    __syncwarp();
-    const uint32_t token = lane / kWarpBlocks, block = lane % kWarpBlocks;
-    uint32_t words[4];
-    load_shared(words, staged(token, block));
-    __syncwarp();
-    if (lane_ < kWarpColumns && owns(panel, token, block * 8)) {
-      *reinterpret_cast<uint4*>(address(panel, token, block * 8)) =
-          make_uint4(words[0], words[1], words[2], words[3]);
+#pragma unroll
+    for (int turn = 0; turn < kRunBlocks / kAtOnce; ++turn) {
+      const int panel = first + (turn * kAtOnce / kWarpBlocks + row / 8) * stride;
+      const int token = panel * kPanelTokens + row % 8;
+      if (lane_ < kAtOnce * 8 && owns(token, block * 8)) {
+        *reinterpret_cast<uint4*>(address(token, block * 8)) =
+            make_uint4(words[turn][0], words[turn][1], words[turn][2], words[turn][3]);
+      }
     }
   }
 
-  DEVICE bool owns(int panel, int token, int column) const {
-    const int row = panel * kPanelTokens + token;
-    return (kForm != Form::experts || row >= token_begin_) && row < token_end_ && column < columns_;
+  DEVICE bool owns(int token, int column) const {
+    return (kForm != Form::experts || token >= token_begin_) && token < token_end_ &&
+           column < columns_;
   }
 
-  DEVICE uint8_t* address(int panel, int token, int column) const {
-    return out_ + (int64_t{token} * n_ + column) * kBytesOf<kOutFormat> +
-           int64_t{panel} * n_ * (kPanelTokens * kBytesOf<kOutFormat>);
+  DEVICE uint8_t* address(int token, int column) const {
+    return out_ + (int64_t{token} * n_ + column) * kBytesOf<kOutFormat>;
   }
 
   const EpilogueInputs& inputs_;
@@ -109,14 +131,15 @@ class OutputWriter {
 
 DEVICE void write_whole_sums(const Sums& sums, const Work& work, const OutputWriter& writer) {
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    if (panel >= work.panels) break;
-    PanelSums part;
+  for (int first = 0; first < kPanels; first += kRunPanels) {
+    if (first >= work.panels) break;
+    RunSums run;
 #pragma unroll
-    for (int index = 0; index < kSlabs * 4; ++index) {
-      part[index / 4][index % 4] = sums[index / 4][panel * 4 + index % 4];
+    for (int index = 0; index < kRunPanels * 4 * kSlabs; ++index) {
+      const int slab = index % kSlabs, at = index / kSlabs;
+      run[at / 4][slab][at % 4] = sums[slab][first * 4 + at];
     }
-    writer.write(panel, part);
+    writer.write(first, 1, run);
   }
 }
 
@@ -133,32 +156,40 @@ DEVICE void write_split_sums(const Sums& sums, const Work& work, const OutputWri
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     if (panel >= work.panels) break;
-    const uint32_t remote = address_in_block(slots + slot * kSlotBytes, owner);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const float* part = sums[slab] + panel * 4;
-      store_in_cluster(remote + slab * kSlabBytes, part[0], part[1], part[2], part[3]);
+      const uint32_t address = slots + slot * kSlotBytes + slab * kSlabBytes;
+      if (owner == rank) {
+        store_shared(address, {__float_as_uint(part[0]), __float_as_uint(part[1]),
+                               __float_as_uint(part[2]), __float_as_uint(part[3])});
+      } else {
+        store_in_cluster(address_in_block(address, owner), part[0], part[1], part[2], part[3]);
+      }
     }
     owner = owner + 1 == size ? 0 : owner + 1;
     if (owner == first_owner) slot += size;
   }
   cluster_sync();
 
-  uint32_t local = slots;
-  const uint32_t first_panel = rank - first_owner + (rank < first_owner ? size : 0);
+  const uint32_t first_owned = rank - first_owner + (rank < first_owner ? size : 0);
 #pragma unroll 1
-  for (uint32_t panel = first_panel; panel < work.panels; panel += size) {
-    PanelSums total = {};
+  for (uint32_t first = first_owned; first < work.panels; first += kRunPanels * size) {
+    RunSums run = {};
 #pragma unroll 2
-    for (uint32_t sender = 0; sender < size; ++sender, local += kSlotBytes) {
+    for (uint32_t sender = 0; sender < size; ++sender) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        uint32_t part[4];
-        load_shared(part, local + slab * kSlabBytes);
+      for (int index = 0; index < kRunPanels * kSlabs; ++index) {
+        const uint32_t panel = first + index / kSlabs * size, slab = index % kSlabs;
+        uint32_t part[4] = {};
+        if (panel < work.panels) {
+          load_shared(part,
+                      slots + (panel - first_owned + sender) * kSlotBytes + slab * kSlabBytes);
+        }
 #pragma unroll
-        for (int index = 0; index < 4; ++index) total[slab][index] += __uint_as_float(part[index]);
+        for (int at = 0; at < 4; ++at) run[index / kSlabs][slab][at] += __uint_as_float(part[at]);
       }
     }
-    writer.write(panel, total);
+    writer.write(first, size, run);
   }
 }
