@@ -1,5 +1,6 @@
 """Blackwell: the configurations of `csrc/sm100/tcgen05_gemm.cu`, and their launches."""
 
+import math
 from dataclasses import dataclass
 
 from hybrid_fp4.core.arithmetic import ceil_div
@@ -70,6 +71,9 @@ class Tcgen05Kernel(PtxKernel):
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:
+        experts = problem.count if problem.form == "experts" else 1
+        if self.group == 2 and all(m <= experts * _BLOCK_TOKENS for m, _, _ in problem.shapes):
+            return math.inf  # The second block would mostly multiply zeros.
         sum_columns = (1 + problem.dual) * self.columns
         tiles = steps = 0
         for index, (m, n, k) in enumerate(problem.shapes):

@@ -147,6 +147,20 @@ def test_large_products_take_a_pair(activation):
 
 
 @pytest.mark.parametrize(
+    "case",
+    [
+        dense(1, 512, 1024),
+        dense(128, 256, 512),
+        listed((8, 256, 512), (40, 256, 512)),
+        experts(200, 128, 256, [200] * 16),
+    ],
+    ids=str,
+)
+def test_few_tokens_take_no_pair(case):
+    assert preferred(case.problem).group == 1
+
+
+@pytest.mark.parametrize(
     "shape", [(1, 7168, 16384), (16, 2048, 7168), (128, 4096, 7168), (128, 1024, 8192)]
 )
 def test_few_tokens_still_fill_the_gpu(shape):
