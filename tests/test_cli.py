@@ -66,7 +66,8 @@ def test_explain_without_a_gpu_covers_every_architecture(no_gpu, capsys):
 
 
 def test_compile_writes_ptx_for_both_back_ends(monkeypatch, tmp_path):
-    kernels = [registry.kernels_for(b, ARCHITECTURES["sm_90"])[0] for b in registry.GPU_BACKENDS]
+    large, hopper = parse_shape("4096x4096x4096"), ARCHITECTURES["sm_90"]
+    kernels = [registry.candidates(name, large, hopper)[0] for name in registry.GPU_BACKENDS]
     monkeypatch.setattr(registry, "gpu_kernels", lambda _: kernels)
     assert cli.main(["compile", "--arch", "sm_90", "--out", str(tmp_path)]) == 0
     for name in registry.GPU_BACKENDS:
