@@ -1,9 +1,11 @@
 """The choice of a kernel for a problem and a target. It needs no GPU and measures nothing."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
@@ -11,6 +13,9 @@ from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import probation, registry, tuning
 
 _CHOICES = ("auto", *registry.BACKENDS)
+_VARIABLE = "HYBRID_FP4_BACKEND"
+# Every call asks for the variable, and `os.environ` takes a microsecond to say that it is unset.
+_ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(_VARIABLE)  # type: ignore[attr-defined]
 
 
 class Plan(NamedTuple):
@@ -32,9 +37,8 @@ class Choice(NamedTuple):
 
 def resolve_backend(backend: str) -> str:
     name = "backend"
-    if backend == "auto":
-        name = "HYBRID_FP4_BACKEND"
-        backend = os.environ.get(name) or "auto"
+    if backend == "auto" and _KEY in _ENVIRONMENT:
+        name, backend = _VARIABLE, os.environ.get(_VARIABLE) or "auto"
     if backend not in _CHOICES:
         raise ValueError(f"{name} must be one of {', '.join(_CHOICES)}, got {backend!r}")
     return backend
@@ -56,7 +60,7 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
             remaining.remove(kernel.backend)
             yield Choice(kernel, "; ".join([*notes, f"measured fastest on {target.name}"]))
     for name in remaining:
-        able = registry.candidates(name, problem, target)
+        able = _ranked(name, problem, target)
         if able:
             ranking = [f"heuristic: lowest estimated time of {len(able)}"] * (len(able) > 1)
             if backend == "auto" and probation.applies_to(able[0], target):
@@ -67,6 +71,23 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
         else:
             why = registry.refusal(name, problem, target)
             raise UnsupportedError(f"the {name} back end cannot run {problem}: {why}")
+
+
+def _ranked(backend: str, problem: Problem, target: Target) -> Sequence[Kernel]:
+    """Ranking is most of the cost of a new M, so values within an eighth of each other share it.
+
+    They are rounded up to at most a multiple of 16, and so need the same number of tiles.
+    """
+    if problem.form != "list":
+        ((m, n, k),) = problem.shapes
+        step = min(1 << max(m.bit_length() - 4, 0), 16)
+        able = _candidates(backend, problem._replace(shapes=((round_up(m, step), n, k),)), target)
+        if able and able[0].declines(problem, target) is None:
+            return able
+    return registry.candidates(backend, problem, target)
+
+
+_candidates = functools.lru_cache(maxsize=1024)(registry.candidates)
 
 
 def _measured(problem: Problem, target: Target) -> list[Kernel]:

@@ -2,17 +2,22 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 
 import torch
 
+from hybrid_fp4.core import reference
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Kernel, Runner
+from hybrid_fp4.core.memo import Memo
+from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target, target_of
 from hybrid_fp4.dispatch import probation
 from hybrid_fp4.dispatch.plan import choices
 from hybrid_fp4.dispatch.self_check import CannotCheckError
 
+_loaded: Memo[tuple[Problem, torch.device, str], Runner] = Memo(capacity=16384)
 _warned: set[str] = set()
 _uncheckable: set[Target] = set()
 
@@ -22,17 +27,19 @@ class _CapturingError(Exception):
 
 
 def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
-    """`device` must be current."""
+    """`device` must be current. Unlike the kernels, this takes zero dimensions."""
+    key = problem, device, backend
     try:
-        return _load(problem, device, backend)
+        return _loaded.get(key) or _loaded.store(key, _load(*key), len(problem.shapes))
     except _CapturingError:
         _warn_once("capture", "a new PTX kernel cannot be checked during graph capture")
-        return _load(problem, device, "triton")
+        return runner_for(problem, device, "triton")
 
 
-@functools.lru_cache(maxsize=8192)
 def _load(problem: Problem, device: torch.device, backend: str) -> Runner:
     """Only `auto` goes on past a back end that is not installed or not trusted."""
+    if not problem.count or not all(map(all, problem.shapes)):
+        return functools.partial(_run_with_empty_groups, problem, device, backend)
     target = target_of(device)
     for kernel, _ in choices(problem, target, backend):
         try:
@@ -44,6 +51,23 @@ def _load(problem: Problem, device: torch.device, backend: str) -> Runner:
                 raise
             _warn_once(kernel.backend, str(error))
     raise AssertionError("the reference runs everything")
+
+
+def _run_with_empty_groups(
+    problem: Problem, device: torch.device, backend: str, groups: Sequence[Operands]
+) -> None:
+    """An empty sum is zero, so such a group needs no kernel."""
+    full = [index for index, shape in enumerate(problem.shapes) if problem.count and all(shape)]
+    if full:
+        shapes = tuple(problem.shapes[index] for index in full)
+        run = runner_for(problem._replace(shapes=shapes), device, backend)
+        run([groups[index] for index in full])
+    for group, (_, _, k) in zip(groups, problem.shapes, strict=True):
+        if not k or not problem.count:
+            if group.bias is None:
+                group.out.zero_()
+            else:
+                reference.compute(None, [group])
 
 
 def _require_trust(kernel: Kernel, target: Target, device: torch.device) -> None:

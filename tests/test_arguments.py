@@ -102,3 +102,28 @@ def test_writing_into_out_is_seen_by_autograd():
     fp4.gemm(A, B, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_known_signature_is_still_checked_for_what_it_leaves_out():
+    a, out = HALF.clone(), OUT.clone()
+    fp4.gemm(a, B, out=out)
+    for message, bad in {
+        "overlap a": a.view(-1)[:32].view(4, 8),
+        "overlap itself": out[:1].expand(4, 8),
+        "require grad": out.clone().requires_grad_(),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            fp4.gemm(a, B, out=bad)
+
+
+def test_a_bad_call_is_not_mistaken_for_a_known_one():
+    fp4.gemm(A, B)
+    fp4.grouped_gemm([HALF] * 3, [B] * 3)
+    with pytest.raises(TypeError, match="b2 must be an NVFP4Tensor"):
+        fp4.dual_gemm(A, B, None, activation=None)
+    with pytest.raises(TypeError, match=r"a must be an NVFP4Tensor"):
+        fp4.gemm(A.data, B)
+    with pytest.raises(TypeError, match=r"b\[0\] must be an NVFP4Tensor"):
+        fp4.grouped_gemm([HALF, HALF], [HALF, B], out=[B, B])
+    with pytest.raises(ValueError, match="activation must be one of"):
+        fp4.dual_gemm(A, B, B, activation=["silu"])

@@ -71,8 +71,13 @@ def nothing_is_copied(monkeypatch):
         assert original(tensor), "an operand would be copied"
         return True
 
-    for module in (operands, execution):
-        monkeypatch.setattr(module, "is_dense", is_dense)
+    def for_kernels(group, a_has_gaps, stage=execution._for_kernels):
+        staged = stage(group, a_has_gaps)
+        assert staged.out is group.out, "the output would be copied"
+        return staged
+
+    monkeypatch.setattr(operands, "is_dense", is_dense)
+    monkeypatch.setattr(execution, "_for_kernels", for_kernels)
 
 
 def check_single(backend, kind, shape):

@@ -68,9 +68,8 @@ def new_process(monkeypatch, tmp_path):
         pytest.skip("this GPU has no PTX kernel")
 
     def forget():
-        for memory in (probation._known, runners._warned, runners._uncheckable):
+        for memory in (probation._known, runners._loaded, runners._warned, runners._uncheckable):
             memory.clear()
-        runners._load.cache_clear()
 
     forget()
     yield forget

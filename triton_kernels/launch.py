@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from hybrid_fp4.core.kernel import Binary
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.words import Word, allocate_scratch, call_words
+from hybrid_fp4.core.words import Template, Word, call_words
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Launch:
     most_registers: int | None = None
 
     def values(self, words: Sequence[int]) -> tuple[int, ...]:
-        return tuple([x if isinstance(x, int) else words[x.index] + x.offset for x in self.call])
+        return tuple(Template(self.call).fill(words))
 
     def compile(self, capability: int, device_index: int | None = None) -> Any:
         options = (
@@ -62,23 +62,29 @@ class LoadedProgram:
     """A `Runner`."""
 
     def __init__(self, program: Program, capability: int, device: torch.device) -> None:
-        self._program = program
+        self._scratch_bytes = program.scratch_bytes
         self._device = device
-        self._starters = []
+        self._on_gpu = not is_interpreted()
+        self._launches = []
         for launch in program.launches:
-            grid = (launch.blocks, 1, 1)
-            if is_interpreted():
-                self._starters.append(launch.function[grid])
-            else:
-                self._starters.append(launch.compile(capability, device.index)[grid])
+            kernel = launch.compile(capability, device.index) if self._on_gpu else launch.function
+            start = kernel[launch.blocks, 1, 1]
+            self._launches.append((start, Template(launch.call).fill, launch.spec))
 
     def __call__(self, groups: Sequence[Operands]) -> None:
-        scratch = allocate_scratch(self._program.scratch_bytes, self._device)
-        self.start(call_words(0 if scratch is None else scratch.data_ptr(), groups))
+        if not self._scratch_bytes:
+            return self.start(call_words(0, groups))
+        # It may be dropped once the launches are queued: torch reuses it only on the same stream.
+        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        self.start(call_words(scratch.data_ptr(), groups))
 
     def start(self, words: Sequence[int]) -> None:
-        for launch, start in zip(self._program.launches, self._starters, strict=True):
-            start(launch.values(words), launch.spec)
+        """Launches on the current stream, which Triton would be slower to look up."""
+        options = {}
+        if self._on_gpu:
+            options["stream"] = torch._C._cuda_getCurrentRawStream(self._device.index)
+        for start, fill, spec in self._launches:
+            start(tuple(fill(words)), spec, **options)
 
 
 def is_interpreted() -> bool:

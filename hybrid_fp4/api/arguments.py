@@ -1,10 +1,13 @@
 """Checks of the products' arguments. Each error names the argument, the rule and what came."""
 
+import math
+from typing import Any, NamedTuple
+
 import torch
 
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.formats import FLOAT_NAMES
-from hybrid_fp4.core.problem import ACTIVATIONS, MAX_DIMENSION, MAX_GROUPS
+from hybrid_fp4.core.problem import ACTIVATIONS, MAX_DIMENSION, MAX_GROUPS, Problem
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
 Activations = NVFP4Tensor | torch.Tensor
@@ -13,7 +16,114 @@ _FLOATS = tuple(FLOAT_NAMES)
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def check_pair(a: Activations, b: NVFP4Tensor, a_name: str = "a", b_name: str = "b") -> str:
+class Checked(NamedTuple):
+    """What a well-formed call asks for."""
+
+    problem: Problem | None
+    """None where a stack of NVFP4 activations meets one weight, which no kernel takes whole."""
+    out_shapes: tuple[tuple[int, ...], ...]
+    out_dtype: torch.dtype
+    device: torch.device
+
+
+def check_product(
+    op: str,
+    a: Activations,
+    b: NVFP4Tensor,
+    b2: NVFP4Tensor | None,
+    activation: str | None,
+    bias: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Checked:
+    """Any product but a list."""
+    dual, grouped = "dual" in op, "grouped" in op
+    b_name = "b1" if dual else "b"
+    a_format = _check_pair(a, b, "a", b_name)
+    if dual:
+        _check_gate(b, b2, activation)
+    *leading, k = a.shape
+    *stack, n, _ = b.shape
+    if grouped:
+        _check_rank("a", a, ("T", "K"))
+        _check_rank(b_name, b, ("E", "N", "K"))
+        _check_offsets(offsets, b)
+    elif stack and (len(leading) < 2 or leading[0] != stack[0]):
+        raise ValueError(
+            f"a must be [{stack[0]}, M, K] for a stack {b_name} of {list(b.shape)}, "
+            f"got {list(a.shape)}"
+        )
+    if bias is not None:
+        _check_bias(bias, b)
+    check_sizes(math.prod(leading), n, k)
+    dtype = _output_dtype(a, out, out_dtype)
+    if out is not None:
+        _check_out(out, (*leading, n), b.device)
+
+    problem = None
+    if stack or a_format != "fp4" or len(leading) == 1:
+        m = math.prod(leading[1:] if stack and not grouped else leading)
+        form, count = "experts" if grouped else "dense", stack[0] if stack else 1
+        problem = Problem(form, ((m, n, k),), count, activation, a_format, FLOAT_NAMES[dtype])
+    return Checked(problem, ((*leading, n),), dtype, b.device)
+
+
+def check_lists(a: object, b: object, out: object) -> None:
+    for name, value in (("a", a), ("b", b), ("out", a if out is None else out)):
+        if not isinstance(value, (list, tuple)):
+            raise TypeError(f"{name} must be a list when offsets is absent, got {describe(value)}")
+        if name == "a":
+            count = len(value)
+        elif len(value) != count:
+            raise ValueError(f"{name} must hold {count} groups, like a, got {len(value)}")
+    check_group_count(count)
+
+
+def check_groups(out_dtype: torch.dtype | None, out_is: str, *operands: Any) -> Checked:
+    """A list product. `operands` are all of `a`, all of `b`, and all of `out` if it is "given"."""
+    count = len(operands) // (3 if out_is == "given" else 2)
+    a, b, out = operands[:count], operands[count : 2 * count], operands[2 * count :]
+    a_format = _check_pair(a[0], b[0], "a[0]", "b[0]")
+    dtype = _output_dtype(a[0], out[0] if out else None, out_dtype, "out[0]")
+    device = b[0].device
+    shapes = []
+    for index, (rows, weights) in enumerate(zip(a, b, strict=True)):
+        a_name, b_name = f"a[{index}]", f"b[{index}]"
+        own_format = _check_pair(rows, weights, a_name, b_name)
+        if own_format != a_format:
+            raise TypeError(f"{a_name} must be {a_format}, like a[0], got {own_format}")
+        _check_rank(a_name, rows, ("M", "K"))
+        _check_rank(b_name, weights, ("N", "K"))
+        require_device(b_name, weights.device, "b[0]", device)
+        m, (n, k) = rows.shape[0], weights.shape
+        check_sizes(m, n, k)
+        shapes.append((m, n, k))
+        if out:
+            require_tensor(f"out[{index}]", out[index], (dtype,))
+            _check_out(out[index], (m, n), device, f"out[{index}]")
+    problem = Problem("list", tuple(shapes), 1, None, a_format, FLOAT_NAMES[dtype])
+    return Checked(problem, tuple((m, n) for m, n, _ in shapes), dtype, device)
+
+
+def check_untracked(name: str, out: torch.Tensor) -> None:
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} must not require grad: the products have no backward")
+
+
+def check_group_count(count: int) -> None:
+    if count > MAX_GROUPS:
+        raise ValueError(f"a grouped product takes at most {MAX_GROUPS} groups, got {count}")
+
+
+def check_sizes(rows: int, n: int, k: int) -> None:
+    if rows > MAX_DIMENSION or n > MAX_DIMENSION or k > MAX_DIMENSION:
+        raise ValueError(
+            f"N, K and the rows of a must each be at most {MAX_DIMENSION}, got {n}, {k} and {rows}"
+        )
+
+
+def _check_pair(a: Activations, b: NVFP4Tensor, a_name: str, b_name: str) -> str:
     """Returns the format of `a`."""
     _require_nvfp4(b_name, b)
     if isinstance(a, NVFP4Tensor):
@@ -34,26 +144,21 @@ def check_pair(a: Activations, b: NVFP4Tensor, a_name: str = "a", b_name: str = 
     return a_format
 
 
-def check_gate(b1: NVFP4Tensor, b2: NVFP4Tensor, activation: str) -> None:
-    _require_nvfp4("b1", b1)
+def _check_gate(b1: NVFP4Tensor, b2: Any, activation: str | None) -> None:
     _require_nvfp4("b2", b2)
     if b2.shape != b1.shape:
         raise ValueError(f"b2 must be {list(b1.shape)}, like b1, got {list(b2.shape)}")
     require_device("b2", b2.device, "b1", b1.device)
-    check_activation(activation)
-
-
-def check_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
 
 
-def check_rank(name: str, value: Activations, layout: tuple[str, ...]) -> None:
+def _check_rank(name: str, value: Activations, layout: tuple[str, ...]) -> None:
     if len(value.shape) != len(layout):
         raise ValueError(f"{name} must be [{', '.join(layout)}], got {list(value.shape)}")
 
 
-def check_bias(bias: torch.Tensor, b: NVFP4Tensor) -> None:
+def _check_bias(bias: torch.Tensor, b: NVFP4Tensor) -> None:
     require_tensor("bias", bias, _FLOATS)
     if bias.shape != b.shape[-2:-1] and bias.shape != b.shape[:-1]:
         per_matrix = f" or {list(b.shape[:-1])}" if len(b.shape) == 3 else ""
@@ -61,7 +166,7 @@ def check_bias(bias: torch.Tensor, b: NVFP4Tensor) -> None:
     require_device("bias", bias.device, "b", b.device)
 
 
-def check_offsets(offsets: torch.Tensor, b: NVFP4Tensor) -> None:
+def _check_offsets(offsets: Any, b: NVFP4Tensor) -> None:
     require_tensor("offsets", offsets, (torch.int32,))
     if offsets.shape != b.shape[:1]:
         raise ValueError(
@@ -71,19 +176,7 @@ def check_offsets(offsets: torch.Tensor, b: NVFP4Tensor) -> None:
     check_group_count(b.shape[0])
 
 
-def check_group_count(count: int) -> None:
-    if count > MAX_GROUPS:
-        raise ValueError(f"a grouped product takes at most {MAX_GROUPS} groups, got {count}")
-
-
-def check_sizes(rows: int, n: int, k: int) -> None:
-    if max(rows, n, k) > MAX_DIMENSION:
-        raise ValueError(
-            f"N, K and the rows of a must each be at most {MAX_DIMENSION}, got {n}, {k} and {rows}"
-        )
-
-
-def output_dtype(
+def _output_dtype(
     a: Activations, out: torch.Tensor | None, out_dtype: torch.dtype | None, name: str = "out"
 ) -> torch.dtype:
     if out_dtype is not None and out_dtype not in _FLOATS:
@@ -94,14 +187,12 @@ def output_dtype(
     return out_dtype or (torch.bfloat16 if isinstance(a, NVFP4Tensor) else a.dtype)
 
 
-def check_out(
+def _check_out(
     out: torch.Tensor, shape: tuple[int, ...], device: torch.device, name: str = "out"
 ) -> None:
     if out.shape != shape:
         raise ValueError(f"{name} must be {list(shape)}, got {list(out.shape)}")
     require_device(name, out.device, "b", device)
-    if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} must not require grad: the products have no backward")
 
 
 def _require_nvfp4(name: str, value: object) -> None:

@@ -1,75 +1,61 @@
 """Runs a checked problem, copying any tensor whose layout the kernels cannot take."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from hybrid_fp4.core import reference
-from hybrid_fp4.core.operands import Operands, dense, is_dense
+from hybrid_fp4.core.operands import ALIGNMENT, Operands, dense, is_dense
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.dispatch.runners import runner_for
 
 
-def execute(problem: Problem, groups: Sequence[Operands], backend: str) -> None:
-    """Unlike the kernels, this takes zero dimensions."""
-    device = groups[0].b.device
-    if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
+def execute(
+    problem: Problem, groups: Sequence[Operands], device: torch.device, backend: str
+) -> None:
+    if groups[0].out.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            return execute(problem, groups, backend)
-    if not problem.count or any(0 in shape for shape in problem.shapes):
-        return _execute_with_empty_groups(problem, groups, backend)
-    run = runner_for(problem, device, backend)
-    ready = [_for_kernels(group, problem.a_row_gap > 0) for group in groups]
-    run(ready)
-    for group, written in zip(groups, ready, strict=True):
-        if written.out is not group.out:
-            group.out.copy_(written.out)
+            return execute(problem, groups, device, backend)
+    ready = groups
+    for group in groups:
+        if not _suits_kernels(group):
+            problem = problem._replace(a_row_gap=_row_gap(group.a))
+            ready = [_for_kernels(one, problem.a_row_gap > 0) for one in groups]
+            break
+    runner_for(problem, device, backend)(ready)
+    if ready is not groups:
+        for group, written in zip(groups, ready, strict=True):
+            if written.out is not group.out:
+                group.out.copy_(written.out)
 
 
-def row_gap(a: NVFP4Tensor | torch.Tensor) -> int:
+def _suits_kernels(group: Operands) -> bool:
+    """Every call asks this, so it is spelled out rather than left to `is_dense`."""
+    a, b, out, b2, bias, offsets = group
+    contiguous, addresses = out.is_contiguous(), out.data_ptr()
+    for value in (a, b) if b2 is None else (a, b, b2):
+        if isinstance(value, NVFP4Tensor):
+            contiguous &= value.data.is_contiguous() and value.scales.is_contiguous()
+            addresses |= value.data.data_ptr() | value.scales.data_ptr()
+        else:
+            contiguous &= value.is_contiguous()
+            addresses |= value.data_ptr()
+    return (
+        contiguous
+        and not addresses % ALIGNMENT
+        and (bias is None or bias.is_contiguous())
+        and (offsets is None or offsets.is_contiguous())
+    )
+
+
+def _row_gap(a: NVFP4Tensor | torch.Tensor) -> int:
     """Rows skipped between the matrices of a stack that kernels can read in place, else 0."""
-    if not isinstance(a, NVFP4Tensor) or len(a.shape) == 2 or a.data.is_contiguous():
+    if not isinstance(a, NVFP4Tensor) or a.data.ndim == 2 or a.data.is_contiguous():
         return 0
     _, rows, row_bytes = a.data.shape
     pitch, misfit = divmod(a.data.stride(0), row_bytes)
     in_place = not misfit and pitch < 1 << 20 and is_dense(a.data[0])
     return max(pitch - rows, 0) if in_place else 0
-
-
-def refuse_backward(result: torch.Tensor, *inputs: object) -> torch.Tensor:
-    """Makes `backward` raise, where it would otherwise drop the inputs' gradients silently."""
-    if torch.is_grad_enabled():
-        for value in inputs:
-            if getattr(value, "requires_grad", False):
-                return _NoBackward.apply(result, value)
-    return result
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, tracked: torch.Tensor) -> torch.Tensor:
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError("hybrid_fp4's products are for inference, and have no backward")
-
-
-def _execute_with_empty_groups(problem: Problem, groups: Sequence[Operands], backend: str) -> None:
-    """An empty sum is zero, so such a group needs no kernel."""
-    full = [i for i, shape in enumerate(problem.shapes) if problem.count and 0 not in shape]
-    if full:
-        shapes = tuple(problem.shapes[index] for index in full)
-        execute(problem._replace(shapes=shapes), [groups[index] for index in full], backend)
-    for group, (_, _, k) in zip(groups, problem.shapes, strict=True):
-        if not k or not problem.count:
-            if group.bias is None:
-                group.out.zero_()
-            else:
-                reference.compute(None, [group])
 
 
 def _for_kernels(group: Operands, a_has_gaps: bool) -> Operands:

@@ -1,56 +1,70 @@
 """Refuses outputs that share memory with an input, with each other or with themselves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, tensors_of
 
 
 class _Span(NamedTuple):
     begin: int
     end: int
-    name: str
-    is_output: bool
+    argument: int
     tensor: torch.Tensor
 
 
 def check_no_overlap(
-    outputs: dict[str, torch.Tensor], inputs: dict[str, NVFP4Tensor | torch.Tensor | None]
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[NVFP4Tensor | torch.Tensor | None],
+    name_of: Callable[[int], str],
 ) -> None:
-    spans: list[_Span] = []
-    for name, out in outputs.items():
+    """`name_of` counts the outputs first, then the inputs."""
+    spans = []
+    low, high = 1 << 64, 0
+    for argument, out in enumerate(outputs):
         if not out.is_contiguous() and _repeats_elements(out):
-            raise ValueError(f"{name} must not overlap itself, got strides {list(out.stride())}")
-        _add_spans(spans, name, True, (out,))
-    for name, value in inputs.items():
-        if isinstance(value, NVFP4Tensor):
-            _add_spans(spans, name, False, (value.data, value.scales, value.global_scale))
-        elif value is not None:
-            _add_spans(spans, name, False, (value,))
-
-    spans.sort(key=lambda span: span.begin)
-    for index, first in enumerate(spans):
-        later = index + 1
-        while later < len(spans) and spans[later].begin < first.end:
-            second = spans[later]
-            if (first.is_output or second.is_output) and not _side_by_side(first, second):
-                output, other = (first, second) if first.is_output else (second, first)
-                raise ValueError(f"{output.name} must not overlap {other.name} in memory")
-            later += 1
+            strides = list(out.stride())
+            raise ValueError(f"{name_of(argument)} must not overlap itself, got strides {strides}")
+        begin = out.data_ptr()
+        end = begin + _extent(out)
+        spans.append((begin, end, argument, out))
+        low, high = begin if begin < low else low, end if end > high else high
+    for argument, value in enumerate(inputs, len(outputs)):
+        if value is not None:
+            for tensor in tensors_of(value):
+                begin = tensor.data_ptr()
+                if begin < high and (end := begin + _extent(tensor)) > low:
+                    spans.append((begin, end, argument, tensor))
+    if len(spans) > 1 and (clash := _first_clash(list(map(_Span._make, spans)), len(outputs))):
+        output, other = map(name_of, sorted(span.argument for span in clash))
+        raise ValueError(f"{output} must not overlap {other} in memory")
 
 
-def _add_spans(
-    spans: list[_Span], name: str, is_output: bool, tensors: Iterable[torch.Tensor]
-) -> None:
-    for tensor in tensors:
-        size, begin = tensor.nbytes, tensor.data_ptr()
-        if size and begin:
-            if not tensor.is_contiguous():
-                steps = zip(tensor.shape, tensor.stride(), strict=True)
-                size = (1 + sum((count - 1) * step for count, step in steps)) * tensor.itemsize
-            spans.append(_Span(begin, begin + size, name, is_output, tensor))
+def _first_clash(spans: list[_Span], outputs: int) -> tuple[_Span, _Span] | None:
+    """A sweep by address. Inputs may overlap each other, so those pairs are never visited."""
+    open_outputs: list[_Span] = []
+    open_inputs: list[_Span] = []
+    for span in sorted(spans, key=lambda span: span.begin):
+        if span.begin in (0, span.end):
+            continue
+        is_output = span.argument < outputs
+        for others in (open_outputs, open_inputs)[: 1 + is_output]:
+            others[:] = [other for other in others if other.end > span.begin]
+            for other in others:
+                if not _side_by_side(other, span):
+                    return other, span
+        (open_outputs if is_output else open_inputs).append(span)
+    return None
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((count - 1) * step for count, step in steps)) * tensor.itemsize
 
 
 def _repeats_elements(tensor: torch.Tensor) -> bool:

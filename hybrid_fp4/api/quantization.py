@@ -7,6 +7,8 @@ from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, as_global_scale
 from hybrid_fp4.dispatch import quantizers
 
+_DTYPES = (*FLOAT_NAMES, torch.float64)
+
 
 def quantize(x: torch.Tensor, global_scale: GlobalScale = None) -> NVFP4Tensor:
     """Round a float [rows, K] or [L, rows, K] tensor to NVFP4, as ModelOpt does.
@@ -14,12 +16,13 @@ def quantize(x: torch.Tensor, global_scale: GlobalScale = None) -> NVFP4Tensor:
     Unless it is given, each matrix gets the global scale that fits its largest finite value.
     A block that holds a NaN or an infinity gets a NaN scale.
     """
-    require_tensor("x", x, (*FLOAT_NAMES, torch.float64))
-    if x.dim() not in (2, 3) or x.shape[-1] % BLOCK:
+    require_tensor("x", x, _DTYPES)
+    shape = x.shape
+    if len(shape) not in (2, 3) or shape[-1] % BLOCK:
         raise ValueError(
             f"x must be [rows, K] or [L, rows, K] with K a multiple of 16, got {describe(x)}"
         )
-    if isinstance(global_scale, int | float) and global_scale < 0:
+    if isinstance(global_scale, (int, float)) and global_scale < 0:
         raise ValueError(f"global_scale must not be negative, got {global_scale}")
-    scale = None if global_scale is None else as_global_scale(global_scale, x.shape, x.device)
-    return quantizers.quantize(x.detach(), scale)
+    scale = None if global_scale is None else as_global_scale(global_scale, shape, x.device)
+    return quantizers.quantize(x.detach() if x.requires_grad else x, scale)

@@ -2,8 +2,8 @@
 
 
 def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+    return (value + divisor - 1) // divisor
 
 
 def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
+    return (value + multiple - 1) // multiple * multiple

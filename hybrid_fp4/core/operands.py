@@ -8,7 +8,7 @@ import torch
 from hybrid_fp4.core.formats import FLOAT_CODES, FLOAT_DTYPES
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _BIAS_CODES = {FLOAT_DTYPES[name]: code for name, code in FLOAT_CODES.items()}
 
 
@@ -42,7 +42,8 @@ class Operands(NamedTuple):
 
     Kernels may rely on this: codes, scales, 16-bit activations and `out` are contiguous (but for
     `Problem.a_row_gap`) and 16-byte aligned, `bias` and `offsets` are contiguous, and `out`
-    overlaps nothing. The padding of scales holds arbitrary bytes.
+    overlaps nothing. The padding of scales holds arbitrary bytes. Sizes come from the problem: the
+    rows of a 16-bit `a` and of `out` may span any number of dimensions.
     """
 
     a: NVFP4Tensor | torch.Tensor
@@ -65,7 +66,7 @@ class Operands(NamedTuple):
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT
+    return tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ It sums in float64, where neither autocast nor a TF32 setting can change the res
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -69,9 +70,12 @@ def _values(matrix: NVFP4Tensor | torch.Tensor, rows: slice) -> torch.Tensor:
 def _single_products(group: Operands) -> Iterator[tuple[Operands, int, int]]:
     """Two-dimensional operands, each with the rows of `a` that they cover."""
     a, b, out, b2, bias, offsets = group
-    rows = a.shape[-2]
+    batch = b.shape[:-2] if offsets is None else ()
+    rows = math.prod(a.shape[len(batch) : -1])
+    if isinstance(a, torch.Tensor):
+        a, out = a.reshape(*batch, rows, a.shape[-1]), out.view(*batch, rows, out.shape[-1])
     if len(b.shape) == 2:
-        yield group, 0, rows
+        yield group._replace(a=a, out=out), 0, rows
     elif offsets is None:
         for index in range(b.shape[0]):
             part = Operands(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -31,24 +31,29 @@ class NVFP4Tensor:
     """e4m3 [..., bytes], in 128x4 order."""
     global_scale: torch.Tensor
     """fp32 [], or [L] for one per matrix."""
-    shape: torch.Size = field(init=False)
-    device: torch.device = field(init=False)
 
     def __post_init__(self) -> None:
-        require_tensor("data", self.data, (torch.uint8,))
-        require_tensor("scales", self.scales, (torch.float8_e4m3fn,))
-        require_tensor("global_scale", self.global_scale, (torch.float32,))
-        *stack, rows, k = shape = _logical_shape(self.data)
-        device = self.data.device
-        require_device("scales", self.scales.device, "data", device)
-        require_device("global_scale", self.global_scale.device, "data", device)
-        expected = [*stack, blocked_size(rows, k // BLOCK)]
-        if list(self.scales.shape) != expected:
-            raise ValueError(f"scales must be {expected}, got {describe(self.scales)}")
-        if list(self.global_scale.shape) not in ([], stack):
-            raise ValueError(f"global_scale must be [] or [L], got {describe(self.global_scale)}")
-        object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "device", device)
+        data, scales, global_scale = self.data, self.scales, self.global_scale
+        require_tensor("data", data, (torch.uint8,))
+        require_tensor("scales", scales, (torch.float8_e4m3fn,))
+        require_tensor("global_scale", global_scale, (torch.float32,))
+        require_device("scales", scales.device, "data", data.device)
+        require_device("global_scale", global_scale.device, "data", data.device)
+        *stack, rows, k = _logical_shape(data)
+        expected = (*stack, blocked_size(rows, k // BLOCK))
+        if scales.shape != expected:
+            raise ValueError(f"scales must be {list(expected)}, got {describe(scales)}")
+        if global_scale.ndim and list(global_scale.shape) != stack:
+            raise ValueError(f"global_scale must be [] or [L], got {describe(global_scale)}")
+
+    @property
+    def shape(self) -> torch.Size:
+        """Derived, so that torch.compile sees a size that varies only in `data`."""
+        return torch.Size(_logical_shape(self.data))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
 
     @classmethod
     def from_rowmajor(
@@ -104,6 +109,12 @@ class NVFP4Tensor:
         return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
 
 
+def tensors_of(value: NVFP4Tensor | torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if isinstance(value, NVFP4Tensor):
+        return value.data, value.scales, value.global_scale
+    return (value,)
+
+
 def matrix_of(tensor: NVFP4Tensor, index: int) -> NVFP4Tensor:
     """A view of one matrix of a stack; a lone matrix stands for every index."""
     if len(tensor.shape) == 2:
@@ -131,17 +142,22 @@ def decode_rows(matrix: NVFP4Tensor, rows: slice) -> torch.Tensor:
     return values
 
 
-def as_global_scale(value: GlobalScale, shape: torch.Size, device: torch.device) -> torch.Tensor:
+def as_global_scale(
+    value: GlobalScale, shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
     """fp32 [] or [L] on `device`, sharing the memory of a tensor that is already so."""
     if value is None:
         value = 1.0
-    if isinstance(value, int | float) and not isinstance(value, bool):
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
         if not abs(value) <= _FP32_MAX:
             raise ValueError(f"global_scale must be finite in fp32, got {value}")
         return torch.full((), value, dtype=torch.float32, device=device)
     if not isinstance(value, torch.Tensor) or not value.is_floating_point():
         raise TypeError(f"global_scale must be a number or a float tensor, got {describe(value)}")
-    value = value.detach().to(device, torch.float32)
+    if value.requires_grad or value.dtype != torch.float32 or value.device != device:
+        value = value.detach().to(device, torch.float32)
+    if not value.ndim:
+        return value
     if value.numel() == 1:
         return value.reshape(())
     if len(shape) == 3 and value.numel() == shape[0]:
@@ -157,10 +173,12 @@ def _as_bytes(data: torch.Tensor) -> torch.Tensor:
     return data.view(torch.uint8)
 
 
-def _logical_shape(data: torch.Tensor) -> torch.Size:
-    if data.dim() not in (2, 3) or data.shape[-1] * 2 % BLOCK:
+def _logical_shape(data: torch.Tensor) -> tuple[int, ...]:
+    shape = data.shape
+    if len(shape) not in (2, 3) or shape[-1] * 2 % BLOCK:
         raise ValueError(
             "data must be [rows, K/2] or [L, rows, K/2] with K a multiple of 16, "
             f"got {describe(data)}"
         )
-    return torch.Size((*data.shape[:-1], data.shape[-1] * 2))
+    *outer, row_bytes = shape
+    return (*outer, row_bytes * 2)

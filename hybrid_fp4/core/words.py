@@ -5,8 +5,7 @@ A call's words are the scratch buffer's address, then each group's `Operands.wor
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import torch
+from typing import Any
 
 from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.operands import Field, Operands
@@ -37,6 +36,33 @@ def call_words(scratch_address: int, groups: Sequence[Operands]) -> list[int]:
     return words
 
 
+class Template:
+    """Constants and `Word`s in a row. Runs of adjacent words are filled in at one stroke."""
+
+    def __init__(self, items: Sequence[int | Word]) -> None:
+        self._constants = [item.offset if isinstance(item, Word) else item for item in items]
+        self._shifted: list[tuple[int, int]] = []
+        self._runs: list[tuple[slice, slice]] = []
+        for place, item in enumerate(items):
+            if isinstance(item, Word) and item.offset:
+                self._shifted.append((place, item.index))
+            elif isinstance(item, Word):
+                length = 0
+                if self._runs and [one.stop for one in self._runs[-1]] == [place, item.index]:
+                    length = place - self._runs.pop()[0].start
+                self._runs.append(
+                    (slice(place - length, place + 1), slice(item.index - length, item.index + 1))
+                )
+
+    def fill(self, words: Sequence[int]) -> list[Any]:
+        values = self._constants.copy()
+        for places, indices in self._runs:
+            values[places] = words[indices]
+        for place, index in self._shifted:
+            values[place] += words[index]
+        return values
+
+
 class ScratchLayout:
     """Shares out a call's one uninitialized buffer."""
 
@@ -47,8 +73,3 @@ class ScratchLayout:
         start = round_up(self.size, _SCRATCH_ALIGNMENT)
         self.size = start + size
         return scratch(start)
-
-
-def allocate_scratch(size: int, device: torch.device) -> torch.Tensor | None:
-    """It may be dropped once the launches are queued: torch reuses it only on the same stream."""
-    return torch.empty(size, dtype=torch.uint8, device=device) if size else None

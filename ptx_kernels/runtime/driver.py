@@ -3,15 +3,16 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver as cuda
 
+from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.words import allocate_scratch, call_words
+from hybrid_fp4.core.words import call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
-from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, TensorMap
+from hybrid_fp4.ptx_kernels.runtime.launch import Program, Source, TensorMap
 from hybrid_fp4.ptx_kernels.runtime.packing import TENSOR_MAP_BYTES, MapEncoder, Packer
 
 _SWIZZLES = {
@@ -22,43 +23,66 @@ _SWIZZLES = {
 }
 
 
+class _ReadyLaunch(NamedTuple):
+    config: Any
+    function: Any
+    params_address: int
+    params: ctypes.c_char_p
+    """Keeps the memory at that address alive."""
+
+
+# A model's calls recur with the same addresses. The key is all that the launches depend on, so
+# memory reused for another tensor cannot hit wrongly.
+_ready: Memo[tuple[Any, ...], list[_ReadyLaunch]] = Memo(capacity=1 << 17)
+
+
 class LoadedProgram:
     """A `Runner`. Calls share no mutable state, so threads and streams may overlap."""
 
     def __init__(self, program: Program, capability: int, device: torch.device) -> None:
         _bind_context(device.index)
-        self._device = device
+        self._device_index = device.index
         self._scratch_bytes = program.scratch_bytes
         self._launches = [
-            _LoadedLaunch(launch, capability, device.index) for launch in program.launches
+            (
+                _load(launch.source, launch.shared_bytes, capability, device.index),
+                (launch.blocks, launch.threads, launch.shared_bytes, launch.cluster),
+                launch.starts_early,
+                Packer(launch.params, _encoder_for),
+            )
+            for launch in program.launches
         ]
 
     def __call__(self, groups: Sequence[Operands]) -> None:
-        index = self._device.index
-        _bind_context(index)
-        scratch = allocate_scratch(self._scratch_bytes, self._device)
-        words = call_words(0 if scratch is None else scratch.data_ptr(), groups)
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        for launch in self._launches:
-            launch(words, stream)
+        if not self._scratch_bytes:
+            return self.start(call_words(0, groups))
+        # From torch's allocator, without the cost of a tensor. It may be returned as soon as the
+        # launches are queued, since torch reuses it only on the same stream.
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
+        try:
+            self.start(call_words(scratch, groups))
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
+    def start(self, words: Sequence[int]) -> None:
+        """Launches on the current stream. The device must be current."""
+        _bind_context(self._device_index)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        key = (self, stream, *words)
+        launches = _ready.get(key) or _ready.store(key, self._prepare(words, stream), len(key))
+        for config, function, params_address, _ in launches:
+            (status,) = cuda.cuLaunchKernelEx(config, function, params_address, 0)
+            if status:
+                _checked(status)
 
-class _LoadedLaunch:
-    def __init__(self, launch: Launch, capability: int, device_index: int) -> None:
-        self._function = _load(launch.source, launch.shared_bytes, capability, device_index)
-        self._pack = Packer(launch.params, _encoder_for)
-        self._geometry = (
-            launch.blocks,
-            launch.threads,
-            launch.shared_bytes,
-            launch.cluster,
-            launch.starts_early,
-        )
-
-    def __call__(self, words: Sequence[int], stream: int) -> None:
-        params = ctypes.c_char_p(self._pack(words))
-        config = _launch_config(*self._geometry, stream)
-        _checked(*cuda.cuLaunchKernelEx(config, self._function, ctypes.addressof(params), 0))
+    def _prepare(self, words: Sequence[int], stream: int) -> list[_ReadyLaunch]:
+        launches = []
+        for function, geometry, starts_early, pack in self._launches:
+            config = _launch_config(*geometry, starts_early, stream)
+            params = ctypes.c_char_p(pack(words))
+            launches.append(_ReadyLaunch(config, function, ctypes.addressof(params), params))
+        return launches
 
 
 def _checked(status: Any, result: Any = None) -> Any:
@@ -69,7 +93,8 @@ def _checked(status: Any, result: Any = None) -> Any:
 
 def _bind_context(device_index: int) -> None:
     """A new thread has no context until the CUDA runtime happens to need one."""
-    if not int(_checked(*cuda.cuCtxGetCurrent())):
+    status, context = cuda.cuCtxGetCurrent()
+    if status or not int(context):
         _checked(*cuda.cuCtxSetCurrent(_primary_context(device_index)))
 
 
@@ -123,7 +148,7 @@ def _encoder_for(layout: TensorMap) -> MapEncoder:
 def _encode_map(
     dims: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int, base: int
 ) -> bytes:
-    """The key is all that a map holds, so memory reused for another tensor cannot hit wrongly."""
+    """A weight's map outlasts the other addresses of its calls. The key is all that it holds."""
     encoded = _checked(
         *cuda.cuTensorMapEncodeTiled(
             cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,

@@ -1,0 +1,84 @@
+"""The steps of a call on real tensors: check, allocate, execute."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hybrid_fp4.api import arguments
+from hybrid_fp4.api.arguments import Activations
+from hybrid_fp4.api.autograd import refuse_backward
+from hybrid_fp4.api.execution import execute
+from hybrid_fp4.api.overlap import check_no_overlap
+from hybrid_fp4.api.signatures import once_per_signature
+from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of
+from hybrid_fp4.dispatch.plan import resolve_backend
+
+_check_product = once_per_signature(arguments.check_product)
+_check_groups = once_per_signature(arguments.check_groups)
+
+_PLAIN_NAMES = ("out", "a", "b", "b2", "bias", "offsets")
+_DUAL_NAMES = ("out", "a", "b1", "b2", "bias", "offsets")
+
+
+def product(
+    op: str,
+    a: Activations,
+    b: NVFP4Tensor,
+    b2: NVFP4Tensor | None,
+    activation: str | None,
+    bias: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    backend: str,
+) -> torch.Tensor:
+    backend = resolve_backend(backend)
+    problem, (shape,), dtype, device = _check_product(
+        op, a, b, b2, activation, bias, offsets, out, out_dtype
+    )
+    if out is None:
+        out = torch.empty(*shape, dtype=dtype, device=device)
+    else:
+        arguments.check_untracked("out", out)
+        names = _PLAIN_NAMES if b2 is None else _DUAL_NAMES
+        check_no_overlap((out,), (a, b, b2, bias, offsets), names.__getitem__)
+        torch.autograd.graph.increment_version((out,))
+    if problem is not None:
+        execute(problem, (Operands(a, b, out, b2, bias, offsets),), device, backend)
+    else:
+        # Each matrix of a stack has padded scales of its own, so its rows cannot be joined.
+        assert isinstance(a, NVFP4Tensor)
+        for index, part in enumerate(out.detach()):
+            product(op, matrix_of(a, index), b, b2, activation, bias, None, part, None, backend)
+    return refuse_backward(out, a, bias)
+
+
+def listed_products(
+    a: Sequence[Activations],
+    b: Sequence[NVFP4Tensor],
+    out: Sequence[torch.Tensor] | None,
+    out_dtype: torch.dtype | None,
+    backend: str,
+) -> list[torch.Tensor]:
+    backend = resolve_backend(backend)
+    arguments.check_lists(a, b, out)
+    if not a:
+        return []
+    problem, shapes, dtype, device = _check_groups(
+        out_dtype, "absent" if out is None else "given", *a, *b, *(out or ())
+    )
+    assert problem is not None
+    if out is None:
+        out = [torch.empty(*shape, dtype=dtype, device=device) for shape in shapes]
+    else:
+
+        def name_of(argument: int) -> str:
+            return f"{_PLAIN_NAMES[argument // len(a)]}[{argument % len(a)}]"
+
+        for index, result in enumerate(out):
+            arguments.check_untracked(name_of(index), result)
+        check_no_overlap(out, (*a, *b), name_of)
+        torch.autograd.graph.increment_version(out)
+    execute(problem, list(map(Operands, a, b, out)), device, backend)
+    return list(map(refuse_backward, out, a))

@@ -1,0 +1,39 @@
+"""Checks a call once for each signature: its tensors' shapes, types and devices, and its options.
+
+Strides and addresses are no part of a signature, so whatever depends on them is done on every call.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from hybrid_fp4.core.memo import Memo
+from hybrid_fp4.core.tensor import NVFP4Tensor
+
+_OPTIONS = (str, torch.dtype)
+
+Result = TypeVar("Result")
+
+
+def once_per_signature(check: Callable[..., Result]) -> Callable[..., Result]:
+    """`check` may read nothing but the signature, and must refuse values of other kinds."""
+    results: Memo[tuple[Any, ...], Result] = Memo(capacity=1 << 16)
+
+    @functools.wraps(check)
+    def remembered(*arguments: Any) -> Result:
+        parts: list[Any] = []
+        for value in arguments:
+            if value is None or isinstance(value, _OPTIONS):
+                parts.append(value)
+            elif isinstance(value, NVFP4Tensor):
+                parts.append((value.data.shape, value.data.device))
+            elif isinstance(value, torch.Tensor):
+                parts.append((value.shape, value.device, value.dtype, type(value)))
+            else:
+                parts.append(type(value))
+        key = tuple(parts)
+        return results.get(key) or results.store(key, check(*arguments), len(key))
+
+    return remembered
