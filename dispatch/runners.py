@@ -32,7 +32,7 @@ def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
     try:
         return _loaded.get(key) or _loaded.store(key, _load(*key), len(problem.shapes))
     except _CapturingError:
-        _warn_once("capture", "a new PTX kernel cannot be checked during graph capture")
+        warn_once("capture", "a new PTX kernel cannot be checked during graph capture")
         return runner_for(problem, device, "triton")
 
 
@@ -49,7 +49,7 @@ def _load(problem: Problem, device: torch.device, backend: str) -> Runner:
         except UnsupportedError as error:
             if backend != "auto":
                 raise
-            _warn_once(kernel.backend, str(error))
+            warn_once(kernel.backend, str(error))
     raise AssertionError("the reference runs everything")
 
 
@@ -89,7 +89,7 @@ def _require_trust(kernel: Kernel, target: Target, device: torch.device) -> None
         )
 
 
-def _warn_once(topic: str, message: str) -> None:
+def warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
         warnings.warn(f"hybrid_fp4 goes on with a slower back end, because {message}", stacklevel=2)

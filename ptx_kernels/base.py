@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +11,9 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source, nvrtc_version
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
+
+if TYPE_CHECKING:
+    from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram
 
 
 class PtxKernel(ABC):
@@ -23,17 +27,25 @@ class PtxKernel(ABC):
     def program(self, problem: Problem, target: Target) -> Program: ...
 
     def build(self, problem: Problem, target: Target) -> list[Binary]:
-        binaries = []
-        for launch in self.program(problem, target).launches:
-            source = launch.source
-            compiled = compile_source(source, target.capability)
-            variant = hashlib.sha256(repr(source.defines).encode()).hexdigest()[:8]
-            name = f"{source.entry}-{variant}"
-            binaries.append(Binary(name, compiled.ptx, compiled.cubin, launch.shared_bytes))
-        return binaries
+        return build_program(self.program(problem, target), target)
 
     def load(self, problem: Problem, target: Target, device: torch.device) -> Runner:
-        nvrtc_version()  # Explains a missing package better than the import below would.
-        from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram
+        return load_program(self.program(problem, target), target, device)
 
-        return LoadedProgram(self.program(problem, target), target.capability, device)
+
+def load_program(program: Program, target: Target, device: torch.device) -> "LoadedProgram":
+    nvrtc_version()  # Explains a missing package better than the import below would.
+    from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram
+
+    return LoadedProgram(program, target.capability, device)
+
+
+def build_program(program: Program, target: Target) -> list[Binary]:
+    binaries = []
+    for launch in program.launches:
+        source = launch.source
+        compiled = compile_source(source, target.capability)
+        variant = hashlib.sha256(repr(source.defines).encode()).hexdigest()[:8]
+        name = f"{source.entry}-{variant}"
+        binaries.append(Binary(name, compiled.ptx, compiled.cubin, launch.shared_bytes))
+    return binaries

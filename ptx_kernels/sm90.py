@@ -269,6 +269,7 @@ def _expand_launch(
         threads=_EXPAND_WARPS * 32,
         params=builder.table(records),
         starts_early=True,
+        forgoes_l1=True,
     )
 
 

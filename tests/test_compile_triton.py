@@ -7,7 +7,6 @@ import pytest
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.triton_kernels import quantizer
 from hybrid_fp4.triton_kernels.kernels import KERNELS
 
 
@@ -46,15 +45,3 @@ def test_the_launches_around_a_product(target):
     kernel = next(kernel for kernel in KERNELS if kernel.split > 1)
     names = [binary.name.split("-")[0] for binary in kernel.build(problem, target)]
     assert names == ["upload", "expand", "decode_gemm", "add_partials"]
-
-
-@pytest.mark.parametrize(
-    ("index", "target"), list(enumerate(ARCHITECTURES.values())), ids=ARCHITECTURES
-)
-def test_quantizer(index, target):
-    spec = quantizer.QuantizerSpec(("fp16", "bf16", "fp32")[index % 3], index % 2 == 0)
-    for launch in quantizer.describe(spec, 1, 1, 16).launches:
-        ptx = launch.build(target.capability).ptx
-        assert "ld.global.v4" in ptx
-        # These would change bits.
-        assert not re.search(r"\.ftz|div\.(full|approx)", ptx)

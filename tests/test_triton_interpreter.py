@@ -1,4 +1,4 @@
-"""The Triton decode kernels and the quantizer, on the CPU.
+"""The Triton decode kernels, on the CPU.
 
 Triton picks its interpreter at import, so the checks run in a child process. The interpreter has
 no bf16 arithmetic and no inline assembly; only the GPU tests reach those paths.
@@ -8,12 +8,11 @@ import pytest
 import torch
 import triton
 
-import hybrid_fp4 as fp4
 from hybrid_fp4.core.cases import Case, run_case
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.triton_kernels.kernels import KERNELS
-from tests.helpers import assert_same_bits, awkward_floats, run_python
+from tests.helpers import run_python
 
 pytestmark = pytest.mark.skipif(
     triton.__version__.startswith("3.6"), reason="its interpreter cannot loop to a run-time bound"
@@ -40,16 +39,6 @@ def check_products():
             assert run_case(kernel, case, TARGET, torch.device("cpu")) is None, (kernel, case)
 
 
-def check_quantizer():
-    from hybrid_fp4.triton_kernels import quantizer
-
-    for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        x = awkward_floats((2, 33, 272), dtype)
-        for scale in (None, *torch.tensor([0.0123, 0.0, 1e-40])):
-            assert_same_bits(quantizer.quantize(x, scale), fp4.quantize(x, scale))
-
-
-@pytest.mark.parametrize("check", ["check_products", "check_quantizer"])
-def test_interpreted(check):
-    script = f"import {__name__} as tests; tests.{check}(); print('right')"
+def test_interpreted():
+    script = f"import {__name__} as tests; tests.check_products(); print('right')"
     assert run_python("-W", "ignore", "-c", script, TRITON_INTERPRET=1) == "right\n"

@@ -72,14 +72,12 @@ class LoadedProgram:
             self._launches.append((start, Template(launch.call).fill, launch.spec))
 
     def __call__(self, groups: Sequence[Operands]) -> None:
-        if not self._scratch_bytes:
-            return self.start(call_words(0, groups))
-        # It may be dropped once the launches are queued: torch reuses it only on the same stream.
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-        self.start(call_words(scratch.data_ptr(), groups))
-
-    def start(self, words: Sequence[int]) -> None:
-        """Launches on the current stream, which Triton would be slower to look up."""
+        scratch = None
+        if self._scratch_bytes:
+            # It may go once the launches are queued: torch reuses it only on the same stream.
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        words = call_words(0 if scratch is None else scratch.data_ptr(), groups)
+        # Triton would be slower to look up the stream.
         options = {}
         if self._on_gpu:
             options["stream"] = torch._C._cuda_getCurrentRawStream(self._device.index)

@@ -56,9 +56,9 @@ class Operands(NamedTuple):
     def words(self) -> tuple[int, ...]:
         a, b, out, b2, bias, offsets = self
         return (
-            *(_words_of(a) if isinstance(a, NVFP4Tensor) else (a.data_ptr(), 0, 0, 0)),
-            *_words_of(b),
-            *((0, 0, 0, 0) if b2 is None else _words_of(b2)),
+            *(words_of(a) if isinstance(a, NVFP4Tensor) else (a.data_ptr(), 0, 0, 0)),
+            *words_of(b),
+            *((0, 0, 0, 0) if b2 is None else words_of(b2)),
             *((0, 0, 0) if bias is None else _bias_words(bias)),
             0 if offsets is None else offsets.data_ptr(),
             out.data_ptr(),
@@ -74,7 +74,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _words_of(tensor: NVFP4Tensor) -> tuple[int, ...]:
+def words_of(tensor: NVFP4Tensor) -> tuple[int, ...]:
     scale = tensor.global_scale
     step = scale.stride(0) if scale.ndim else 0
     return tensor.data.data_ptr(), tensor.scales.data_ptr(), scale.data_ptr(), step

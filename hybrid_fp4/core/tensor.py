@@ -109,6 +109,16 @@ class NVFP4Tensor:
         return f"NVFP4Tensor(shape={list(self.shape)}, device='{self.device}')"
 
 
+def uninitialized(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
+    """Room for the quantized `x`, with one global scale per matrix unless that is given."""
+    *stack, rows, k = x.shape
+    data = x.new_empty(*stack, rows, k // 2, dtype=torch.uint8)
+    scales = x.new_empty(*stack, blocked_size(rows, k // BLOCK), dtype=torch.float8_e4m3fn)
+    if global_scale is None:
+        global_scale = x.new_empty(stack, dtype=torch.float32)
+    return NVFP4Tensor(data, scales, global_scale)
+
+
 def tensors_of(value: NVFP4Tensor | torch.Tensor) -> tuple[torch.Tensor, ...]:
     if isinstance(value, NVFP4Tensor):
         return value.data, value.scales, value.global_scale

@@ -45,7 +45,9 @@ class LoadedProgram:
         self._scratch_bytes = program.scratch_bytes
         self._launches = [
             (
-                _load(launch.source, launch.shared_bytes, capability, device.index),
+                _load(
+                    launch.source, launch.shared_bytes, launch.forgoes_l1, capability, device.index
+                ),
                 (launch.blocks, launch.threads, launch.shared_bytes, launch.cluster),
                 launch.starts_early,
                 Packer(launch.params, _encoder_for),
@@ -54,21 +56,23 @@ class LoadedProgram:
         ]
 
     def __call__(self, groups: Sequence[Operands]) -> None:
-        if not self._scratch_bytes:
-            return self.start(call_words(0, groups))
-        # From torch's allocator, without the cost of a tensor. It may be returned as soon as the
-        # launches are queued, since torch reuses it only on the same stream.
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
-        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
-        try:
-            self.start(call_words(scratch, groups))
-        finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        self.start(call_words(0, groups))
 
-    def start(self, words: Sequence[int]) -> None:
-        """Launches on the current stream. The device must be current."""
+    def start(self, words: list[int]) -> None:
+        """Launches on the current stream of the current device. Word 0 is filled in here."""
         _bind_context(self._device_index)
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        if not self._scratch_bytes:
+            return self._launch(words, stream)
+        # From torch's allocator, without the cost of a tensor. It may be returned as soon as the
+        # launches are queued, since torch reuses it only on the same stream.
+        words[0] = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
+        try:
+            self._launch(words, stream)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(words[0])
+
+    def _launch(self, words: Sequence[int], stream: int) -> None:
         key = (self, stream, *words)
         launches = _ready.get(key) or _ready.store(key, self._prepare(words, stream), len(key))
         for config, function, params_address, _ in launches:
@@ -104,12 +108,18 @@ def _primary_context(device_index: int) -> Any:
 
 
 @functools.cache
-def _load(source: Source, shared_bytes: int, capability: int, device_index: int) -> Any:
+def _load(
+    source: Source, shared_bytes: int, forgoes_l1: bool, capability: int, device_index: int
+) -> Any:
     """Modules stay loaded, since a captured graph may point into one."""
     module = _checked(*cuda.cuModuleLoadData(compile_source(source, capability).cubin))
     function = _checked(*cuda.cuModuleGetFunction(module, source.entry.encode()))
-    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    attributes = cuda.CUfunction_attribute
+    limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(*cuda.cuFuncSetAttribute(function, limit, shared_bytes))
+    if forgoes_l1:
+        percent_shared = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _checked(*cuda.cuFuncSetAttribute(function, percent_shared, 100))
     return function
 
 

@@ -60,6 +60,8 @@ class Launch:
     cluster: int = 1
     starts_early: bool = False
     """Programmatic dependent launch: the kernel orders itself with `griddepcontrol.wait`."""
+    forgoes_l1: bool = False
+    """An SM must drain to move memory between L1 and shared, which would delay a next launch."""
 
 
 @dataclass(frozen=True)

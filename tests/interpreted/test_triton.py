@@ -7,18 +7,15 @@ software, so a wrong swizzle cannot cancel between writer and reader as it could
 import itertools
 
 import pytest
-import torch
 import triton
 
-from hybrid_fp4.core import quantizer as reference_quantizer
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.problem import ACTIVATIONS
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.triton_kernels import quantizer
 from hybrid_fp4.triton_kernels.kernels import KERNELS
 from tests.helpers import assert_right
 from tests.interpreted.cases import dense, experts, listed
-from tests.interpreted.running import run, start_triton, with_schedules
+from tests.interpreted.running import run, with_schedules
 from tests.ptxsim import Device, Rule
 
 B200 = ARCHITECTURES["sm_100"]
@@ -70,24 +67,3 @@ def check(kernel, case, schedule):
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(every_configuration()))
 def test_every_configuration(kernel, case, schedule):
     check(kernel, case, schedule)
-
-
-@pytest.mark.parametrize("x_format", FLOAT_DTYPES)
-def test_the_quantizer_gives_the_reference_bits(x_format):
-    """For sm_100 the compiler packs its fp32 arithmetic in pairs, which no older GPU runs."""
-    x = torch.randn(2, 33, 272, generator=torch.Generator().manual_seed(0))
-    x = (x * torch.logspace(-4, 2, 33)[:, None]).to(FLOAT_DTYPES[x_format])
-    expected = reference_quantizer.quantize(x, None)
-    outputs = {
-        name: torch.full_like(getattr(expected, name).view(torch.uint8), 0xFF)
-        for name in ("data", "scales", "global_scale")
-    }
-    amax = torch.zeros(2, dtype=torch.int32)
-    device = Device()
-    for name, tensor in {"x": x, "amax": amax, **outputs}.items():
-        device.map(name, tensor, initialized=name not in outputs)
-    words = [x.data_ptr(), *(out.data_ptr() for out in outputs.values()), 1, amax.data_ptr()]
-    for launch in quantizer.describe(quantizer.QuantizerSpec(x_format, True), *x.shape).launches:
-        start_triton(device, launch, words, B200.capability)
-    for name, out in outputs.items():
-        assert torch.equal(out, getattr(expected, name).view(torch.uint8)), name

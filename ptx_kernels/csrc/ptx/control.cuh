@@ -31,3 +31,11 @@ DEVICE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" :::
 DEVICE void release_next_launch() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
+
+// For a kernel that touches no memory before this. GPUs before sm_90 start no launch early.
+DEVICE void follow_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  wait_for_previous_launch();
+  release_next_launch();
+#endif
+}

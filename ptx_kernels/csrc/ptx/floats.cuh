@@ -69,3 +69,15 @@ DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+DEVICE float larger_or_nan(float first, float second) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(first), "f"(second));
+  return result;
+}
+
+DEVICE float load_float(const void* values, int64_t index, Format format) {
+  if (format == Format::fp32) return static_cast<const float*>(values)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(values)[index];
+  return format == Format::fp16 ? fp16_to_float(bits) : bf16_to_float(bits);
+}

@@ -1,0 +1,72 @@
+// Quantizes, and writes the scales straight into 128x4 order, padding included.
+//
+// A thread takes one block of 16 values from each of the four rows whose scales are adjacent.
+#include "common/group.cuh"
+#include "quantize/rounding.cuh"
+
+constexpr int kTileBlocks = TILE_BLOCKS;
+constexpr int kTileRuns = TILE_RUNS;
+constexpr int kRunRows = 4, kRowSpacing = kAtomRows / kRunRows;
+
+DEVICE float global_scale_of(const Call& call, uint32_t matrix, bool writes) {
+  float& stored = call.global_scale[matrix * call.global_step];
+  if constexpr (!FITS_GLOBAL_SCALE) return stored;
+  float amax = 0.0f;
+  for (int part = lane_index(); part < call.parts; part += kWarpSize) {
+    amax = fmaxf(amax, call.maxima[int64_t{matrix} * call.parts + part]);
+  }
+  float scale = __fdiv_rn(largest_in_warp(amax), kLargestCode * kLargestScale);
+  if (scale == 0.0f) scale = 1.0f;
+  if (writes) stored = scale;
+  return scale;
+}
+
+// Four adjacent lanes hold a 4x4 matrix of bytes, a word each.
+DEVICE uint32_t transpose_bytes(uint32_t word) {
+  word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 1), threadIdx.x & 1 ? 0x3715 : 0x6240);
+  return __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), threadIdx.x & 2 ? 0x3276 : 0x5410);
+}
+
+extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, MIN_BLOCKS)
+    quantize_tiles(const __grid_constant__ Call call) {
+  constexpr uint32_t kBandTiles = kRowSpacing / kTileRuns;
+  const uint32_t row_blocks = uint32_t(call.k) / kBlockValues;
+  const uint32_t across = ceil_div(row_blocks, kTileBlocks), bands = ceil_div(call.rows, kAtomRows);
+  const uint32_t line = blockIdx.x / across, matrix = line / kBandTiles / bands;
+  const uint32_t run = line % kBandTiles * kTileRuns + threadIdx.x / kTileBlocks;
+  const uint32_t first_row = (line / kBandTiles - matrix * bands) * kAtomRows + run;
+  const uint32_t column = (blockIdx.x - line * across) * kTileBlocks + threadIdx.x % kTileBlocks;
+  const auto is_inside = [&](int row) {
+    return column < row_blocks && first_row + row * kRowSpacing < call.rows;
+  };
+  const auto block_of = [&](int row) {
+    return (int64_t{matrix} * call.rows + first_row + row * kRowSpacing) * row_blocks + column;
+  };
+  follow_previous_launch();
+
+  uint4 vectors[kRunRows][kBlockVectors];
+#pragma unroll
+  for (int row = 0; row < kRunRows; ++row) {
+    if (!is_inside(row)) continue;
+#pragma unroll
+    for (int at = 0; at < kBlockVectors; ++at) {
+      vectors[row][at] = call.x[block_of(row) * kBlockVectors + at];
+    }
+  }
+  const float global_scale = global_scale_of(call, matrix, first_row == 0 && column == 0);
+
+  uint32_t scales = 0;
+#pragma unroll
+  for (int row = 0; row < kRunRows; ++row) {
+    if (!is_inside(row)) continue;
+    const uint4* source = call.x + block_of(row) * kBlockVectors;
+    const Quantized block = quantize_block(vectors[row], source, global_scale);
+    call.data[block_of(row)] = block.codes;
+    scales |= block.scale << row * 8;
+  }
+  scales = transpose_bytes(scales);
+  const uint32_t atoms_across = ceil_div(row_blocks, 4);
+  if (column / 4 >= atoms_across) return;
+  uint8_t* atom = call.scales + (int64_t{line / kBandTiles} * atoms_across + column / 4) * kAtomBytes;
+  *reinterpret_cast<uint32_t*>(atom + offset_in_atom(run + column % 4 * kRowSpacing)) = scales;
+}

@@ -1,0 +1,84 @@
+// One block of 16 values to a scale and codes, with the bits of core/quantizer.py.
+//
+// All rounding is by the fp32 adder, since only Blackwell converts to e2m1 and sm_80 not to e4m3.
+#pragma once
+
+#include "quantize/call.cuh"
+
+constexpr int kBlockValues = 16;
+constexpr int kBlockVectors = kBlockValues / kVectorValues;
+constexpr float kLargestCode = 6.0f, kLargestScale = 448.0f, kSmallestScale = 0x1p-9f;
+constexpr uint32_t kNanScale = 0x7F;
+
+// Its last place is worth 1.
+constexpr float kWhole = 0x1p23f;
+constexpr uint32_t kWholeBits = 0x4B000000;
+
+// The code of a ratio's magnitude, plus kWholeBits. It is the least of four lines; NaN gives 7.
+DEVICE uint32_t biased_code(float ratio) {
+  const uint32_t steep = __float_as_uint(fmaf(fabsf(ratio), 2.0f, kWhole));
+  const uint32_t level = __float_as_uint(__fadd_rn(fabsf(ratio), kWhole + 2.0f));
+  const uint32_t shallow = __float_as_uint(fmaf(fabsf(ratio), 0.5f, kWhole + 4.0f));
+  return min(min(min(steep, level), shallow), kWholeBits + 7);
+}
+
+// The steps of true division, with one reciprocal for all values. `step` is far from fp32's ends.
+DEVICE uint2 encode_quickly(const float (&values)[kBlockValues], float step) {
+  float reciprocal = fast_reciprocal(step);
+  reciprocal = fmaf(fmaf(reciprocal, -step, 1.0f), reciprocal, reciprocal);
+  uint32_t words[2] = {};
+#pragma unroll
+  for (int index = kBlockValues - 1; index >= 0; --index) {
+    // Adding zero clears the sign of -0, and of nothing else.
+    const float rough = fmaf(values[index], reciprocal, 0.0f);
+    const float ratio = fmaf(fmaf(rough, -step, values[index]), reciprocal, rough);
+    uint32_t& word = words[index / 8];
+    word = __funnelshift_l(__float_as_uint(rough), word, 1) * 8 + biased_code(ratio);
+  }
+  constexpr uint32_t kEightBiases = kWholeBits * 0x11111111;
+  return {words[0] - kEightBiases, words[1] - kEightBiases};
+}
+
+// For any step. It reads the values again, so that its loop can stay rolled.
+DEVICE uint2 encode_slowly(const uint4* block, float step) {
+  uint64_t codes = 0;
+#pragma unroll 1
+  for (int index = kBlockValues - 1; index >= 0; --index) {
+    const float value = load_float(block, index, kFormat);
+    const float ratio = fmaxf(__fdiv_rn(fabsf(value), step), 0.0f);
+    codes = codes << 4 | (value < 0.0f) << 3 | biased_code(ratio) - kWholeBits;
+  }
+  return {uint32_t(codes), uint32_t(codes >> 32)};
+}
+
+struct Quantized {
+  uint2 codes;
+  uint32_t scale;
+};
+
+DEVICE Quantized quantize_block(const uint4 (&vectors)[kBlockVectors], const uint4* source,
+                                float global_scale) {
+  float values[kBlockValues], amax = 0.0f;
+#pragma unroll
+  for (int at = 0; at < kBlockVectors; ++at) unpack(values + at * kVectorValues, vectors[at]);
+#pragma unroll
+  for (float value : values) amax = larger_or_nan(amax, fabsf(value));
+
+  float wanted = __fdiv_rn(amax, __fmul_rn(global_scale, kLargestCode));
+  if (wanted == 0.0f || amax == 0.0f) wanted = 1.0f;
+  const bool usable = is_finite(amax) && wanted == wanted;
+  wanted = fminf(fmaxf(wanted, kSmallestScale), kLargestScale);
+
+  // The last place of `power` is worth e4m3's step at this exponent.
+  constexpr uint32_t kSmallestNormal = 127 - 6;
+  const uint32_t exponent = max(__float_as_uint(wanted) >> 23, kSmallestNormal);
+  const float power = __uint_as_float((exponent + 20) << 23), total = __fadd_rn(wanted, power);
+  const uint32_t scale = (exponent - kSmallestNormal) * 8 + (__float_as_uint(total) & 0xFF);
+  const float step = __fmul_rn(__fsub_rn(total, power), global_scale);
+
+  if (usable && global_scale > 0x1p-50f && global_scale < 0x1p50f) {
+    return {encode_quickly(values, step), scale};
+  }
+  return {encode_slowly(source, usable ? step : __uint_as_float(0x7FFFFFFF)),
+          usable ? scale : kNanScale};
+}

@@ -1,0 +1,68 @@
+"""The GPU quantizer, `csrc/quantize`: the reference's bits, on sm_80 and later."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
+from hybrid_fp4.core.operands import words_of
+from hybrid_fp4.core.scale_layout import ATOM_ROWS
+from hybrid_fp4.core.target import Target, target_of
+from hybrid_fp4.core.tensor import NVFP4Tensor, uninitialized
+from hybrid_fp4.core.words import Word
+from hybrid_fp4.ptx_kernels.base import load_program
+from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struct
+
+_TILE_BLOCKS = 16
+_TILE_RUNS = 8
+_RUN_ROWS = 4
+_MIN_BLOCKS = 1
+_PART_THREADS = 1024
+_FEWEST_PART_VALUES = 32768
+_CALL_WORDS = 6
+
+
+def quantize(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
+    """`x` is not empty, contiguous, 16-byte aligned and on the current device."""
+    start = _load(x.dtype, x.shape, global_scale is None, x.device)
+    result = uninitialized(x, global_scale)
+    start([0, x.data_ptr(), *words_of(result)])
+    return result
+
+
+def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Target) -> Program:
+    count, rows, k = (1, *shape)[-3:]
+    parts = min(ceil_div(rows * k, _FEWEST_PART_VALUES), ceil_div(target.sms, count))
+    call = Struct((*map(Word, range(_CALL_WORDS)), rows, k, parts))
+    starts_early = target.capability >= 90
+    defines = (
+        ("X_FORMAT", x_format),
+        ("FITS_GLOBAL_SCALE", int(fits_scale)),
+        ("TILE_BLOCKS", _TILE_BLOCKS),
+        ("TILE_RUNS", _TILE_RUNS),
+        ("MIN_BLOCKS", _MIN_BLOCKS),
+    )
+    lines = count * ceil_div(rows, ATOM_ROWS) * (ATOM_ROWS // _RUN_ROWS // _TILE_RUNS)
+    tiles = Launch(
+        Source("quantize/quantize_tiles.cu", defines),
+        blocks=lines * ceil_div(k, _TILE_BLOCKS * BLOCK),
+        threads=_TILE_BLOCKS * _TILE_RUNS,
+        params=call,
+        starts_early=starts_early,
+    )
+    if not fits_scale:
+        return Program((tiles,))
+    source = Source("quantize/find_maxima.cu", defines[:1])
+    maxima = Launch(source, count * parts, _PART_THREADS, call, starts_early=starts_early)
+    return Program((maxima, tiles), scratch_bytes=count * parts * 4)
+
+
+@functools.lru_cache(maxsize=4096)
+def _load(
+    dtype: torch.dtype, shape: torch.Size, fits_scale: bool, device: torch.device
+) -> Callable[[list[int]], None]:
+    target = target_of(device)
+    program = describe(FLOAT_NAMES[dtype], shape, fits_scale, target)
+    return load_program(program, target, device).start
