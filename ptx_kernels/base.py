@@ -33,6 +33,14 @@ class PtxKernel(ABC):
         return load_program(self.program(problem, target), target, device)
 
 
+def unaligned_rows(problem: Problem) -> str | None:
+    """TMA and vector loads need rows of whole 16 bytes."""
+    for _, _, k in problem.shapes:
+        if k % 32:
+            return f"K must be a multiple of 32, got {k}"
+    return None
+
+
 def load_program(program: Program, target: Target, device: torch.device) -> "LoadedProgram":
     nvrtc_version()  # Explains a missing package better than the import below would.
     from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram

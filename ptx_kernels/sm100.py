@@ -10,7 +10,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_COLUMNS, ATOM_ROWS
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.core.words import Word, operand
-from hybrid_fp4.ptx_kernels.base import PtxKernel
+from hybrid_fp4.ptx_kernels.base import PtxKernel, unaligned_rows
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, problem_defines
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struct, TensorMap
 
@@ -61,9 +61,8 @@ class Tcgen05Kernel(PtxKernel):
             return f"tcgen05 needs sm_100 or sm_103, not {target.arch}"
         if problem.a_format != "fp4":
             return f"the tcgen05 kernels take NVFP4 activations, not {problem.a_format}"
-        for _, _, k in problem.shapes:
-            if k % 32:
-                return f"TMA needs K to be a multiple of 32, got {k}"
+        if reason := unaligned_rows(problem):
+            return reason
         if problem.dual and self.columns > 128:
             return "two accumulators and their scales do not fit in tensor memory"
         if target.sms < self.cluster:

@@ -11,7 +11,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.core.words import Word, operand, scratch
-from hybrid_fp4.ptx_kernels.base import PtxKernel
+from hybrid_fp4.ptx_kernels.base import PtxKernel, unaligned_rows
 from hybrid_fp4.ptx_kernels.groups import (
     ProgramBuilder,
     group_struct,
@@ -98,9 +98,8 @@ class HopperKernel(PtxKernel):
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability != 90:
             return f"wgmma needs sm_90, not {target.arch}"
-        for _, _, k in problem.shapes:
-            if k % 32:
-                return f"TMA needs K to be a multiple of 32, got {k}"
+        if reason := unaligned_rows(problem):
+            return reason
         if self.split > 1:
             slot_bytes = self.weight_rows * _PANEL_TOKENS * 4
             slots = round_up(self.tokens // _PANEL_TOKENS, self.split)

@@ -10,6 +10,7 @@ from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 
 MMA_OF_FAMILY = {
+    "direct": r"mma\.sync",
     "mma": r"mma\.sync",
     "wgmma": r"wgmma\.mma_async",
     "tcgen05": r"tcgen05\.mma\S*kind::mxf4nvf4",

@@ -43,7 +43,7 @@ def test_each_architecture_gets_its_kernel(arch, a_dtype, family):
 def test_auto_says_why_it_passed_over_a_back_end():
     chosen = fp4.explain("gemm", 8, 8, 48, arch="sm_90")
     assert chosen.backend == "triton"
-    assert "not ptx: TMA needs K to be a multiple of 32, got 48" in chosen.reason
+    assert "not ptx: K must be a multiple of 32, got 48" in chosen.reason
 
 
 @pytest.mark.parametrize(

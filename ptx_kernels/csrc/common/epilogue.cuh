@@ -3,6 +3,7 @@
 
 #include "common/schedule.cuh"
 #include "ptx/floats.cuh"
+#include "ptx/global.cuh"
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu };
 
@@ -54,10 +55,23 @@ struct TileScales {
 DEVICE float load_bias(const Group& group, const Tile& tile, int column) {
   if (group.bias == nullptr || column >= group.n) return 0.0f;
   const int64_t index = tile.batch * group.bias_step + column;
-  const Format format = static_cast<Format>(group.bias_format);
-  if (format == Format::fp32) return static_cast<const float*>(group.bias)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(group.bias)[index];
-  return format == Format::fp16 ? fp16_to_float(bits) : bf16_to_float(bits);
+  return load_float(group.bias, index, static_cast<Format>(group.bias_format));
+}
+
+template <Format kAFormat, Activation kActivation>
+DEVICE void prefetch_epilogue_inputs(const Group& group, const Tile& tile, int column) {
+  const auto prefetch_scale = [](const Operand& operand, int matrix) {
+    GlobalAddress(&operand.global_scale_of(matrix)).prefetch();
+  };
+  if constexpr (kAFormat == Format::fp4) prefetch_scale(group.a, tile.batch);
+  prefetch_scale(group.b, tile.matrix);
+  if constexpr (kActivation != Activation::none) {
+    prefetch_scale(group.b2, tile.matrix);
+  } else if (group.bias != nullptr && column < group.n) {
+    const int bytes = static_cast<Format>(group.bias_format) == Format::fp32 ? 4 : 2;
+    const int64_t index = tile.batch * group.bias_step + column;
+    GlobalAddress(static_cast<const uint8_t*>(group.bias) + index * bytes).prefetch();
+  }
 }
 
 template <Format kFormat>

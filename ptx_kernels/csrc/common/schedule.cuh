@@ -19,9 +19,9 @@ struct Tile {
 
 // Tiles are kTokens by kColumns. A group that needs several token tiles is cut into equal ones,
 // in multiples of kTokenStep. An expert's first tile starts at a multiple of kTokenAlignment.
-// All lanes of a warp call next() together.
+// The column tiles cover N rounded up to kColumnAlignment. All lanes of a warp call next() together.
 template <typename Table, Form kForm, int kTokens, int kColumns, int kTokenStep = kTokens,
-          int kTokenAlignment = 1>
+          int kTokenAlignment = 1, int kColumnAlignment = kColumns>
 class Schedule {
  public:
   DEVICE Schedule(const Table& table, int worker, int workers)
@@ -48,7 +48,7 @@ class Schedule {
     const Group& group = table_[tile.group].group;
     tile.batch = 0;
     if (kForm == Form::dense && group.count > 1) {
-      const uint32_t per_matrix = ceil_div(group.m, kTokens) * ceil_div(group.n, kColumns);
+      const uint32_t per_matrix = ceil_div(group.m, kTokens) * column_tiles(group.n);
       tile.batch = index / per_matrix;
       index -= tile.batch * per_matrix;
     }
@@ -98,7 +98,7 @@ class Schedule {
     if (lane == 0) lane_begin_ = tokens_before;
 
     const int span = lane_begin_ < lane_end_ ? lane_end_ - aligned(lane_begin_) : 0;
-    const int tiles = ceil_div(span, kTokens) * ceil_div(group.n, kColumns);
+    const int tiles = ceil_div(span, kTokens) * column_tiles(group.n);
     int running = tiles;
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -107,6 +107,10 @@ class Schedule {
     }
     lane_tile_end_ = tiles_before + running;
     lane_tile_begin_ = lane_tile_end_ - tiles;
+  }
+
+  static DEVICE uint32_t column_tiles(int n) {
+    return ceil_div(n, kColumnAlignment) * (kColumnAlignment / kColumns);
   }
 
   static DEVICE int aligned(uint32_t token) { return token / kTokenAlignment * kTokenAlignment; }
@@ -123,9 +127,8 @@ class Schedule {
       }
       uint32_t band_start = 0;
       if (token_tiles > kBand) {
-        const uint32_t column_tiles = ceil_div(n, kColumns);
-        band_start = index / (kBand * column_tiles) * kBand;
-        index -= band_start * column_tiles;
+        band_start = index / (kBand * column_tiles(n)) * kBand;
+        index -= band_start * column_tiles(n);
       }
       const uint32_t band = min(kBand, token_tiles - band_start);
       tile.first_token += (band_start + index % band) * tokens;

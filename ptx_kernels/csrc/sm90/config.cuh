@@ -30,8 +30,8 @@ constexpr int kExpandingWarps = 3;
 constexpr int kThreads = (kWarpgroups + 1) * 128;
 constexpr int kPanels = kTokens / kPanelTokens;
 
-constexpr Format kMmaFormat = kAFormat == Format::bf16 ? Format::bf16 : Format::fp16;
-constexpr float kSumGain = kAFormat == Format::fp4 ? kDecodeGain * kDecodeGain : kDecodeGain;
+constexpr Format kMmaFormat = kMmaFormatOf<kAFormat>;
+constexpr float kSumGain = kSumGainOf<kAFormat>;
 
 // A tile that starts inside an atom may reach into one more.
 constexpr int kWeightAtomRows = WEIGHT_ATOM_ROWS;

@@ -9,6 +9,11 @@
 
 constexpr float kDecodeGain = 128.0f;
 
+template <Format kAFormat>
+constexpr Format kMmaFormatOf = kAFormat == Format::bf16 ? Format::bf16 : Format::fp16;
+template <Format kAFormat>
+constexpr float kSumGainOf = kAFormat == Format::fp4 ? kDecodeGain * kDecodeGain : kDecodeGain;
+
 // Two e4m3 bytes as a pair of multipliers for decode_word.
 template <Format kFormat>
 DEVICE uint32_t decode_scales(uint32_t bytes) {
@@ -57,4 +62,12 @@ DEVICE void decode_word(uint32_t (&pairs)[4], uint32_t codes, uint32_t scale) {
   }
 #pragma unroll
   for (uint32_t& pair : pairs) pair = multiply_pairs<kFormat>(pair, scale);
+}
+
+// Eight 16-bit floats, paired as decode_word pairs its codes.
+DEVICE void pair_like_codes(uint32_t (&pairs)[4], const uint32_t* values) {
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    pairs[p] = __byte_perm(values[p / 2], values[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+  }
 }

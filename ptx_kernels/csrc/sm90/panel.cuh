@@ -37,11 +37,7 @@ struct PanelShare {
         decode_word<Format::fp16>(pairs[piece], values[piece][0],
                                   piece * kPieceDepth < depth_left ? scale : 0);
       } else {
-#pragma unroll
-        for (int p = 0; p < 4; ++p) {
-          pairs[piece][p] =
-              __byte_perm(values[piece][p / 2], values[piece][p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
-        }
+        pair_like_codes(pairs[piece], values[piece]);
       }
     }
     const uint32_t row = panel + word() / 2 * (kPanelBytes / 2) + token() * 128;

@@ -1,0 +1,59 @@
+// Loads from global memory, which keep their place after a wait, and prefetches into L2.
+#pragma once
+
+#include "common/base.cuh"
+
+// An address that the compiler holds as it is. Given a pointer, it would redo the arithmetic behind
+// it at each use, after a wait that could have hidden it.
+class GlobalAddress {
+ public:
+  GlobalAddress() = default;
+
+  DEVICE GlobalAddress(const void* pointer) : bits_(__cvta_generic_to_global(pointer)) {
+    asm volatile("" : "+l"(bits_));
+  }
+
+  DEVICE GlobalAddress operator+(uint64_t bytes) const {
+    GlobalAddress moved;
+    moved.bits_ = bits_ + bytes;
+    return moved;
+  }
+
+  DEVICE void operator+=(uint32_t bytes) {
+    bits_ += bytes;
+    asm volatile("" : "+l"(bits_));
+  }
+
+  // For bytes that are read once.
+  DEVICE void stream(uint32_t (&words)[4]) const {
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(bits_)
+                 : "memory");
+  }
+
+  DEVICE void load(uint32_t (&words)[4]) const {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(bits_)
+                 : "memory");
+  }
+
+  DEVICE uint32_t load_u16() const {
+    uint32_t value;
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(bits_) : "memory");
+    return value;
+  }
+
+  // A prefetch yields no value, and L2 sees every write. So it may run before the launch that
+  // writes these bytes has finished.
+  DEVICE void prefetch() const { asm volatile("prefetch.global.L2 [%0];" ::"l"(bits_)); }
+
+  // The address and the size are multiples of 16.
+  DEVICE void prefetch(uint32_t bytes) const {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_), "r"(bytes));
+  }
+
+ private:
+  uint64_t bits_;
+};
