@@ -1,8 +1,10 @@
 """Hopper: the configurations of `csrc/sm90/direct/direct_gemm.cu`, and their launches."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
-from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.arithmetic import ceil_div, round_up
+from hybrid_fp4.core.estimates import makespan, tiles_of, with_memory_bound
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.target import Target
@@ -13,18 +15,36 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struc
 _COMB_ROWS = 32
 _STEP_DEPTH = 128
 
+# Fitted to times measured on H200, in microseconds.
+_TIMES = SimpleNamespace(
+    launch=0.681,
+    search=0.197,
+    comb=0.0333,
+    mma=0.0228,
+    packed_panel=0.00671,
+    token=0.00209,
+    warp=0.111,
+    block=1.37,
+    wait=0.293,
+    unhidden_wait=1.02,
+    lone_step=4.61,
+)
+
 
 @dataclass(frozen=True)
 class DirectKernel(PtxKernel):
     tokens: int
     weight_rows: int
     warps: int
-    loads_ahead: bool = True
-    """Twice the registers, so half as many blocks on an SM."""
 
     @property
     def name(self) -> str:
-        return f"direct_{self.tokens}x{self.weight_rows}_w{self.warps}" + "_lean" * (not self.loads_ahead)
+        return f"direct_{self.tokens}x{self.weight_rows}_w{self.warps}"
+
+    @property
+    def loads_ahead(self) -> bool:
+        """It takes twice the registers. The 8x64 tile gains more from twice as many blocks."""
+        return (self.tokens, self.weight_rows) != (8, 64)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -44,7 +64,26 @@ class DirectKernel(PtxKernel):
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:
-        return 1e9
+        """The longest of three times, softly: to read the weights, for the busiest SM to issue its
+        instructions, and for the blocks to wait on their loads one after the other."""
+        runs = tiles_of(problem, self.tokens, self.columns(problem))
+        issues, waits = [], []
+        for number, tokens, k in runs:
+            steps = ceil_div(k, _STEP_DEPTH)
+            step = self._step_time(tokens, problem.a_format)
+            wait = _TIMES.wait if self.loads_ahead else _TIMES.unhidden_wait
+            issues.append((number, steps * step + _TIMES.warp * self.warps))
+            turns = ceil_div(steps, self.warps)
+            waits.append((number, _TIMES.block + turns * (wait + _TIMES.lone_step * step)))
+        issuing = makespan(issues, target.sms)
+        waiting = makespan(waits, target.sms * self.blocks_per_sm)
+        time = with_memory_bound(problem, (issuing**3 + waiting**3) ** (1 / 3))
+        return time + _TIMES.launch + _TIMES.search * (problem.form != "dense")
+
+    def _step_time(self, tokens: int, a_format: str) -> float:
+        combs, panels = self.weight_rows // _COMB_ROWS, self.tokens // 8
+        loading = _TIMES.packed_panel * panels if a_format == "fp4" else _TIMES.token * tokens
+        return combs * (_TIMES.comb + _TIMES.mma * panels) + loading
 
     def program(self, problem: Problem, target: Target) -> Program:
         builder = ProgramBuilder(problem)
@@ -75,8 +114,8 @@ class DirectKernel(PtxKernel):
 
 
 KERNELS = (
-    *(DirectKernel(8, 32, warps, ahead) for warps in (2, 4, 8, 16) for ahead in (True, False)),
-    *(DirectKernel(8, 64, warps, ahead) for warps in (2, 4, 8) for ahead in (True, False)),
+    *(DirectKernel(8, 32, warps) for warps in (2, 4, 8, 16)),
+    *(DirectKernel(8, 64, warps) for warps in (2, 4, 8)),
     *(DirectKernel(16, 32, warps) for warps in (4, 8, 16)),
     *(DirectKernel(16, 64, warps) for warps in (4, 8)),
 )

@@ -23,7 +23,9 @@ struct Operand {
   const float* global_scale;
   int64_t global_step;
 
-  DEVICE const float& global_scale_of(int matrix) const { return global_scale[matrix * global_step]; }
+  DEVICE const float& global_scale_of(int matrix) const {
+    return global_scale[matrix * global_step];
+  }
 };
 
 struct Group {

@@ -19,7 +19,8 @@ struct Tile {
 
 // Tiles are kTokens by kColumns. A group that needs several token tiles is cut into equal ones,
 // in multiples of kTokenStep. An expert's first tile starts at a multiple of kTokenAlignment.
-// The column tiles cover N rounded up to kColumnAlignment. All lanes of a warp call next() together.
+// The column tiles cover N rounded up to kColumnAlignment. All lanes of a warp call next()
+// together.
 template <typename Table, Form kForm, int kTokens, int kColumns, int kTokenStep = kTokens,
           int kTokenAlignment = 1, int kColumnAlignment = kColumns>
 class Schedule {

@@ -76,6 +76,24 @@ DEVICE float larger_or_nan(float first, float second) {
   return result;
 }
 
+// For each half of two pairs, the larger magnitude, or NaN.
+template <Format kFormat>
+DEVICE uint32_t larger_magnitudes(uint32_t first, uint32_t second) {
+  uint32_t pair;
+#define LARGER_MAGNITUDES(type)                                                     \
+  asm("{\n.reg .b32 a, b;\nabs." type " a, %1;\nabs." type " b, %2;\nmax.NaN." type \
+      " %0, a, b;\n}"                                                               \
+      : "=r"(pair)                                                                  \
+      : "r"(first), "r"(second))
+  if constexpr (kFormat == Format::fp16) {
+    LARGER_MAGNITUDES("f16x2");
+  } else {
+    LARGER_MAGNITUDES("bf16x2");
+  }
+#undef LARGER_MAGNITUDES
+  return pair;
+}
+
 DEVICE float load_float(const void* values, int64_t index, Format format) {
   if (format == Format::fp32) return static_cast<const float*>(values)[index];
   const uint16_t bits = static_cast<const uint16_t*>(values)[index];

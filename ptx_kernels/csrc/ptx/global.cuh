@@ -1,4 +1,4 @@
-// Loads from global memory, which keep their place after a wait, and prefetches into L2.
+// Accesses to global memory, which keep their place after a wait, and prefetches into L2.
 #pragma once
 
 #include "common/base.cuh"
@@ -39,10 +39,23 @@ class GlobalAddress {
                  : "memory");
   }
 
+  // For bytes whose neighbours other lanes read.
+  DEVICE void load_wide(uint32_t (&words)[4]) const {
+    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(bits_)
+                 : "memory");
+  }
+
   DEVICE uint32_t load_u16() const {
     uint32_t value;
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(bits_) : "memory");
     return value;
+  }
+
+  DEVICE void store(uint2 words) const {
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(bits_), "r"(words.x), "r"(words.y)
+                 : "memory");
   }
 
   // A prefetch yields no value, and L2 sees every write. So it may run before the launch that

@@ -3,6 +3,7 @@
 
 #include "ptx/control.cuh"
 #include "ptx/floats.cuh"
+#include "ptx/global.cuh"
 
 constexpr Format kFormat = Format::X_FORMAT;
 constexpr int kValueBytes = kFormat == Format::fp32 ? 4 : 2;
@@ -20,19 +21,36 @@ struct Call {
 
 DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F800000); }
 
-DEVICE void unpack(float* values, uint4 vector) {
-  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+using Vector = uint32_t[4];
+
+DEVICE float half_of(uint32_t pair, bool high) {
+  if constexpr (kFormat == Format::fp16) return fp16_to_float(high ? pair >> 16 : pair);
+  return __uint_as_float(high ? pair & 0xFFFF0000 : pair << 16);
+}
+
+DEVICE float value_at(const Vector* vectors, int index) {
+  const Vector& vector = vectors[index / kVectorValues];
+  if constexpr (kFormat == Format::fp32) return __uint_as_float(vector[index % 4]);
+  return half_of(vector[index / 2 % 4], index % 2);
+}
+
+// NaN if any value is.
+template <int kCount>
+DEVICE float largest_magnitude(const Vector (&vectors)[kCount]) {
+  if constexpr (kFormat == Format::fp32) {
+    float largest = 0.0f;
 #pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    if constexpr (kFormat == Format::fp32) {
-      values[index] = __uint_as_float(words[index]);
-    } else if constexpr (kFormat == Format::fp16) {
-      values[2 * index] = fp16_to_float(words[index]);
-      values[2 * index + 1] = fp16_to_float(words[index] >> 16);
-    } else {
-      values[2 * index] = __uint_as_float(words[index] << 16);
-      values[2 * index + 1] = __uint_as_float(words[index] & 0xFFFF0000);
+    for (int index = 0; index < kCount * 4; ++index) {
+      largest = larger_or_nan(largest, fabsf(value_at(vectors, index)));
     }
+    return largest;
+  } else {
+    uint32_t pair = vectors[0][0];
+#pragma unroll
+    for (int index = 1; index < kCount * 4; ++index) {
+      pair = larger_magnitudes<kFormat>(pair, vectors[index / 4][index % 4]);
+    }
+    return larger_or_nan(half_of(pair, false), half_of(pair, true));
   }
 }
 

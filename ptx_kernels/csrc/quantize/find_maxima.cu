@@ -4,7 +4,19 @@
 constexpr int kThreads = kWarpSize * kWarpSize;
 constexpr int kLoadsInFlight = 4;
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+DEVICE float largest_finite_magnitude(const Vector (&vectors)[kLoadsInFlight]) {
+  float largest = largest_magnitude(vectors);
+  if (is_finite(largest)) return largest;
+  largest = 0.0f;
+#pragma unroll
+  for (int index = 0; index < kLoadsInFlight * kVectorValues; ++index) {
+    const float value = value_at(vectors, index);
+    if (is_finite(value)) largest = fmaxf(largest, fabsf(value));
+  }
+  return largest;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     find_maxima(const __grid_constant__ Call call) {
   __shared__ float of_warp[kWarpSize];
   const int64_t vectors = int64_t{call.rows} * (call.k / kVectorValues);
@@ -14,16 +26,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float largest = 0.0f;
   for (int64_t first = blockIdx.x % call.parts * kLoadsInFlight * kThreads + threadIdx.x;
        first < vectors; first += call.parts * kLoadsInFlight * kThreads) {
-    float values[kLoadsInFlight * kVectorValues];
+    Vector loaded[kLoadsInFlight];
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
       const int64_t at = first + load * kThreads;
-      unpack(values + load * kVectorValues, x[at < vectors ? at : first]);
+      GlobalAddress(x + (at < vectors ? at : first)).LOAD(loaded[load]);
     }
-#pragma unroll
-    for (float value : values) {
-      if (is_finite(value)) largest = fmaxf(largest, fabsf(value));
-    }
+    largest = fmaxf(largest, largest_finite_magnitude(loaded));
   }
   largest = largest_in_warp(largest);
   if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = largest;

@@ -32,26 +32,31 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, MIN_BLOCKS)
   constexpr uint32_t kBandTiles = kRowSpacing / kTileRuns;
   const uint32_t row_blocks = uint32_t(call.k) / kBlockValues;
   const uint32_t across = ceil_div(row_blocks, kTileBlocks), bands = ceil_div(call.rows, kAtomRows);
-  const uint32_t line = blockIdx.x / across, matrix = line / kBandTiles / bands;
+  // Last first, since the pass before has left the end in L2.
+  const uint32_t tile = FITS_GLOBAL_SCALE && REVERSED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const uint32_t line = tile / across, matrix = line / kBandTiles / bands;
   const uint32_t run = line % kBandTiles * kTileRuns + threadIdx.x / kTileBlocks;
   const uint32_t first_row = (line / kBandTiles - matrix * bands) * kAtomRows + run;
-  const uint32_t column = (blockIdx.x - line * across) * kTileBlocks + threadIdx.x % kTileBlocks;
+  const uint32_t column = (tile - line * across) * kTileBlocks + threadIdx.x % kTileBlocks;
   const auto is_inside = [&](int row) {
     return column < row_blocks && first_row + row * kRowSpacing < call.rows;
   };
-  const auto block_of = [&](int row) {
-    return (int64_t{matrix} * call.rows + first_row + row * kRowSpacing) * row_blocks + column;
-  };
+  const int64_t first_block = (int64_t{matrix} * call.rows + first_row) * row_blocks + column;
+  const uint64_t step = uint64_t{row_blocks} * kRowSpacing;
+  GlobalAddress sources[kRunRows], destinations[kRunRows];
+#pragma unroll
+  for (int row = 0; row < kRunRows; ++row) {
+    sources[row] = call.x + (first_block + row * step) * kBlockVectors;
+    destinations[row] = call.data + (first_block + row * step);
+  }
   follow_previous_launch();
 
-  uint4 vectors[kRunRows][kBlockVectors];
+  Vector vectors[kRunRows][kBlockVectors];
 #pragma unroll
   for (int row = 0; row < kRunRows; ++row) {
     if (!is_inside(row)) continue;
 #pragma unroll
-    for (int at = 0; at < kBlockVectors; ++at) {
-      vectors[row][at] = call.x[block_of(row) * kBlockVectors + at];
-    }
+    for (int at = 0; at < kBlockVectors; ++at) (sources[row] + at * 16).LOAD(vectors[row][at]);
   }
   const float global_scale = global_scale_of(call, matrix, first_row == 0 && column == 0);
 
@@ -59,14 +64,15 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, MIN_BLOCKS)
 #pragma unroll
   for (int row = 0; row < kRunRows; ++row) {
     if (!is_inside(row)) continue;
-    const uint4* source = call.x + block_of(row) * kBlockVectors;
+    const uint4* source = call.x + (first_block + row * step) * kBlockVectors;
     const Quantized block = quantize_block(vectors[row], source, global_scale);
-    call.data[block_of(row)] = block.codes;
+    destinations[row].store(block.codes);
     scales |= block.scale << row * 8;
   }
   scales = transpose_bytes(scales);
   const uint32_t atoms_across = ceil_div(row_blocks, 4);
   if (column / 4 >= atoms_across) return;
-  uint8_t* atom = call.scales + (int64_t{line / kBandTiles} * atoms_across + column / 4) * kAtomBytes;
+  uint8_t* atom =
+      call.scales + (int64_t{line / kBandTiles} * atoms_across + column / 4) * kAtomBytes;
   *reinterpret_cast<uint32_t*>(atom + offset_in_atom(run + column % 4 * kRowSpacing)) = scales;
 }

@@ -23,15 +23,16 @@ DEVICE uint32_t biased_code(float ratio) {
 }
 
 // The steps of true division, with one reciprocal for all values. `step` is far from fp32's ends.
-DEVICE uint2 encode_quickly(const float (&values)[kBlockValues], float step) {
+DEVICE uint2 encode_quickly(const Vector* vectors, float step) {
   float reciprocal = fast_reciprocal(step);
   reciprocal = fmaf(fmaf(reciprocal, -step, 1.0f), reciprocal, reciprocal);
   uint32_t words[2] = {};
 #pragma unroll
   for (int index = kBlockValues - 1; index >= 0; --index) {
+    const float value = value_at(vectors, index);
     // Adding zero clears the sign of -0, and of nothing else.
-    const float rough = fmaf(values[index], reciprocal, 0.0f);
-    const float ratio = fmaf(fmaf(rough, -step, values[index]), reciprocal, rough);
+    const float rough = fmaf(value, reciprocal, 0.0f);
+    const float ratio = fmaf(fmaf(rough, -step, value), reciprocal, rough);
     uint32_t& word = words[index / 8];
     word = __funnelshift_l(__float_as_uint(rough), word, 1) * 8 + biased_code(ratio);
   }
@@ -40,7 +41,7 @@ DEVICE uint2 encode_quickly(const float (&values)[kBlockValues], float step) {
 }
 
 // For any step. It reads the values again, so that its loop can stay rolled.
-DEVICE uint2 encode_slowly(const uint4* block, float step) {
+DEVICE uint2 encode_slowly(const void* block, float step) {
   uint64_t codes = 0;
 #pragma unroll 1
   for (int index = kBlockValues - 1; index >= 0; --index) {
@@ -56,14 +57,9 @@ struct Quantized {
   uint32_t scale;
 };
 
-DEVICE Quantized quantize_block(const uint4 (&vectors)[kBlockVectors], const uint4* source,
+DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], const void* source,
                                 float global_scale) {
-  float values[kBlockValues], amax = 0.0f;
-#pragma unroll
-  for (int at = 0; at < kBlockVectors; ++at) unpack(values + at * kVectorValues, vectors[at]);
-#pragma unroll
-  for (float value : values) amax = larger_or_nan(amax, fabsf(value));
-
+  const float amax = largest_magnitude(vectors);
   float wanted = __fdiv_rn(amax, __fmul_rn(global_scale, kLargestCode));
   if (wanted == 0.0f || amax == 0.0f) wanted = 1.0f;
   const bool usable = is_finite(amax) && wanted == wanted;
@@ -77,7 +73,7 @@ DEVICE Quantized quantize_block(const uint4 (&vectors)[kBlockVectors], const uin
   const float step = __fmul_rn(__fsub_rn(total, power), global_scale);
 
   if (usable && global_scale > 0x1p-50f && global_scale < 0x1p50f) {
-    return {encode_quickly(values, step), scale};
+    return {encode_quickly(vectors, step), scale};
   }
   return {encode_slowly(source, usable ? step : __uint_as_float(0x7FFFFFFF)),
           usable ? scale : kNanScale};

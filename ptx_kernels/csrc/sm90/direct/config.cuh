@@ -30,7 +30,7 @@ constexpr float kSumGain = kSumGainOf<kAFormat>;
 
 struct Record {
   Group group;
-  int token_rows;   // Rows of `a.data` from one matrix to the next.
+  int token_rows;  // Rows of `a.data` from one matrix to the next.
   int work_end;
 };
 

@@ -23,7 +23,8 @@ class PartialSums {
   DEVICE float total(int token, int comb) const {
     float sum = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += at(warp, token, comb * kCombRows + lane_index());
+    for (int warp = 0; warp < kWarps; ++warp)
+      sum += at(warp, token, comb * kCombRows + lane_index());
     return sum;
   }
 
