@@ -1,12 +1,14 @@
 """NVFP4 block-scaled matrix products for PyTorch."""
 
-from hybrid_fp4 import gpumode
+from hybrid_fp4 import gpumode, nn
 from hybrid_fp4.api.explanation import explain
 from hybrid_fp4.api.products import dual_gemm, gemm, grouped_dual_gemm, grouped_gemm
 from hybrid_fp4.api.quantization import quantize
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.scale_layout import from_blocked, to_blocked
 from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.models.conversion import quantize_model
+from hybrid_fp4.models.loading import load_model
 
 __all__ = [
     "NVFP4Tensor",
@@ -18,6 +20,9 @@ __all__ = [
     "gpumode",
     "grouped_dual_gemm",
     "grouped_gemm",
+    "load_model",
+    "nn",
     "quantize",
+    "quantize_model",
     "to_blocked",
 ]

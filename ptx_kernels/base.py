@@ -1,14 +1,16 @@
 """The half of the kernel protocol that follows from a launch description."""
 
+import functools
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import torch
 
 from hybrid_fp4.core.kernel import Binary, Runner
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.target import Target, target_of
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source, nvrtc_version
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
@@ -46,6 +48,15 @@ def load_program(program: Program, target: Target, device: torch.device) -> "Loa
     from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram
 
     return LoadedProgram(program, target.capability, device)
+
+
+@functools.lru_cache(maxsize=4096)
+def load_described(
+    describe: Callable[..., Program], device: torch.device, *arguments: Hashable
+) -> Callable[[list[int]], None]:
+    """Starts the program `describe(*arguments, target)`, given a call's words."""
+    target = target_of(device)
+    return load_program(describe(*arguments, target), target, device).start
 
 
 def build_program(program: Program, target: Target) -> list[Binary]:

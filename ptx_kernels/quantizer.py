@@ -1,7 +1,6 @@
 """The GPU quantizer, `csrc/quantize`: the reference's bits, on sm_80 and later."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -9,10 +8,10 @@ from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
 from hybrid_fp4.core.operands import words_of
 from hybrid_fp4.core.scale_layout import ATOM_ROWS
-from hybrid_fp4.core.target import Target, target_of
+from hybrid_fp4.core.target import Target
 from hybrid_fp4.core.tensor import NVFP4Tensor, uninitialized
 from hybrid_fp4.core.words import Word
-from hybrid_fp4.ptx_kernels.base import load_program
+from hybrid_fp4.ptx_kernels.base import load_described
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struct
 
 _TILE_BLOCKS = 16
@@ -29,7 +28,7 @@ _CALL_WORDS = 6
 
 def quantize(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
     """`x` is not empty, contiguous, 16-byte aligned and on the current device."""
-    start = _load(x.dtype, x.shape, global_scale is None, x.device)
+    start = load_described(describe, x.device, FLOAT_NAMES[x.dtype], x.shape, global_scale is None)
     result = uninitialized(x, global_scale)
     start([0, x.data_ptr(), *words_of(result)])
     return result
@@ -62,12 +61,3 @@ def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Targ
     source = Source("quantize/find_maxima.cu", defines[:2])
     maxima = Launch(source, count * parts, _PART_THREADS, call, starts_early=starts_early)
     return Program((maxima, tiles), scratch_bytes=count * parts * 4)
-
-
-@functools.lru_cache(maxsize=4096)
-def _load(
-    dtype: torch.dtype, shape: torch.Size, fits_scale: bool, device: torch.device
-) -> Callable[[list[int]], None]:
-    target = target_of(device)
-    program = describe(FLOAT_NAMES[dtype], shape, fits_scale, target)
-    return load_program(program, target, device).start

@@ -15,7 +15,8 @@ LAYERS = [
     {"ptx_kernels", "triton_kernels"},
     {"dispatch"},
     {"api"},
-    {"gpumode", "bench"},
+    {"gpumode", "nn"},
+    {"bench", "models"},
     {"cli", "__init__"},
     {"__main__"},
 ]

@@ -46,8 +46,8 @@ def check_product(
     *leading, k = a.shape
     *stack, n, _ = b.shape
     if grouped:
-        _check_rank("a", a, ("T", "K"))
-        _check_rank(b_name, b, ("E", "N", "K"))
+        check_rank("a", a, ("T", "K"))
+        check_rank(b_name, b, ("E", "N", "K"))
         _check_offsets(offsets, b)
     elif stack and (len(leading) < 2 or leading[0] != stack[0]):
         raise ValueError(
@@ -55,7 +55,7 @@ def check_product(
             f"got {list(a.shape)}"
         )
     if bias is not None:
-        _check_bias(bias, b)
+        check_bias(bias, b)
     check_sizes(math.prod(leading), n, k)
     dtype = _output_dtype(a, out, out_dtype)
     if out is not None:
@@ -93,8 +93,8 @@ def check_groups(out_dtype: torch.dtype | None, out_is: str, *operands: Any) -> 
         own_format = _check_pair(rows, weights, a_name, b_name)
         if own_format != a_format:
             raise TypeError(f"{a_name} must be {a_format}, like a[0], got {own_format}")
-        _check_rank(a_name, rows, ("M", "K"))
-        _check_rank(b_name, weights, ("N", "K"))
+        check_rank(a_name, rows, ("M", "K"))
+        check_rank(b_name, weights, ("N", "K"))
         require_device(b_name, weights.device, "b[0]", device)
         m, (n, k) = rows.shape[0], weights.shape
         check_sizes(m, n, k)
@@ -125,7 +125,7 @@ def check_sizes(rows: int, n: int, k: int) -> None:
 
 def _check_pair(a: Activations, b: NVFP4Tensor, a_name: str, b_name: str) -> str:
     """Returns the format of `a`."""
-    _require_nvfp4(b_name, b)
+    require_nvfp4(b_name, b)
     if isinstance(a, NVFP4Tensor):
         a_format = "fp4"
     elif isinstance(a, torch.Tensor) and a.dtype in _HALVES and a.ndim:
@@ -145,20 +145,24 @@ def _check_pair(a: Activations, b: NVFP4Tensor, a_name: str, b_name: str) -> str
 
 
 def _check_gate(b1: NVFP4Tensor, b2: Any, activation: str | None) -> None:
-    _require_nvfp4("b2", b2)
+    require_nvfp4("b2", b2)
     if b2.shape != b1.shape:
         raise ValueError(f"b2 must be {list(b1.shape)}, like b1, got {list(b2.shape)}")
     require_device("b2", b2.device, "b1", b1.device)
+    check_activation(activation)
+
+
+def check_activation(activation: str | None) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
 
 
-def _check_rank(name: str, value: Activations, layout: tuple[str, ...]) -> None:
+def check_rank(name: str, value: Activations, layout: tuple[str, ...]) -> None:
     if len(value.shape) != len(layout):
         raise ValueError(f"{name} must be [{', '.join(layout)}], got {list(value.shape)}")
 
 
-def _check_bias(bias: torch.Tensor, b: NVFP4Tensor) -> None:
+def check_bias(bias: torch.Tensor, b: NVFP4Tensor) -> None:
     require_tensor("bias", bias, _FLOATS)
     if bias.shape != b.shape[-2:-1] and bias.shape != b.shape[:-1]:
         per_matrix = f" or {list(b.shape[:-1])}" if len(b.shape) == 3 else ""
@@ -195,6 +199,6 @@ def _check_out(
     require_device(name, out.device, "b", device)
 
 
-def _require_nvfp4(name: str, value: object) -> None:
+def require_nvfp4(name: str, value: object) -> None:
     if not isinstance(value, NVFP4Tensor):
         raise TypeError(f"{name} must be an NVFP4Tensor (see quantize), got {describe(value)}")

@@ -4,16 +4,19 @@ from typing import Any
 
 import torch
 
+NO_BACKWARD = "hybrid_fp4's products are for inference, and have no backward"
+
 
 def refuse_backward(result: torch.Tensor, *inputs: object) -> torch.Tensor:
     if torch.is_grad_enabled():
         for value in inputs:
-            if getattr(value, "requires_grad", False):
-                return _NoBackward.apply(result, value)
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                refusal = _TracedRefusal if torch.compiler.is_compiling() else _Refusal
+                result = refusal.apply(result, value)
     return result
 
 
-class _NoBackward(torch.autograd.Function):
+class _Refusal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: torch.Tensor, tracked: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(result)
@@ -21,4 +24,17 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError("hybrid_fp4's products are for inference, and have no backward")
+        raise RuntimeError(NO_BACKWARD)
+
+
+class _TracedRefusal(torch.autograd.Function):
+    """A compiler traces `backward` even if nobody runs it, so the error waits inside an op."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, tracked: torch.Tensor) -> torch.Tensor:
+        ctx.shape, ctx.dtype = tracked.shape, tracked.dtype
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return gradient, torch.ops.hybrid_fp4.refuse_gradient(gradient, ctx.shape, ctx.dtype)

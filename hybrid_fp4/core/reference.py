@@ -17,7 +17,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.core.tensor import NVFP4Tensor, decode_rows, matrix_of, row_slices
 
-_GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -55,7 +55,7 @@ def compute(activation: str | None, groups: Sequence[Operands]) -> None:
                     a = _values(part.a, rows)
                     result = a @ weights[0]
                     if activation is not None:
-                        result = _GATES[activation](result) * (a @ weights[1])
+                        result = GATES[activation](result) * (a @ weights[1])
                     if part.bias is not None:
                         result += part.bias[columns]
                     part.out[rows, columns] = result

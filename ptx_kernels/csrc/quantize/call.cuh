@@ -1,9 +1,8 @@
 // What the quantizer's two kernels share.
 #pragma once
 
+#include "common/vector.cuh"
 #include "ptx/control.cuh"
-#include "ptx/floats.cuh"
-#include "ptx/global.cuh"
 
 constexpr Format kFormat = Format::X_FORMAT;
 constexpr int kValueBytes = kFormat == Format::fp32 ? 4 : 2;
@@ -21,19 +20,6 @@ struct Call {
 
 DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7F800000); }
 
-using Vector = uint32_t[4];
-
-DEVICE float half_of(uint32_t pair, bool high) {
-  if constexpr (kFormat == Format::fp16) return fp16_to_float(high ? pair >> 16 : pair);
-  return __uint_as_float(high ? pair & 0xFFFF0000 : pair << 16);
-}
-
-DEVICE float value_at(const Vector* vectors, int index) {
-  const Vector& vector = vectors[index / kVectorValues];
-  if constexpr (kFormat == Format::fp32) return __uint_as_float(vector[index % 4]);
-  return half_of(vector[index / 2 % 4], index % 2);
-}
-
 // NaN if any value is.
 template <int kCount>
 DEVICE float largest_magnitude(const Vector (&vectors)[kCount]) {
@@ -41,7 +27,7 @@ DEVICE float largest_magnitude(const Vector (&vectors)[kCount]) {
     float largest = 0.0f;
 #pragma unroll
     for (int index = 0; index < kCount * 4; ++index) {
-      largest = larger_or_nan(largest, fabsf(value_at(vectors, index)));
+      largest = larger_or_nan(largest, fabsf(value_at<kFormat>(vectors, index)));
     }
     return largest;
   } else {
@@ -50,7 +36,7 @@ DEVICE float largest_magnitude(const Vector (&vectors)[kCount]) {
     for (int index = 1; index < kCount * 4; ++index) {
       pair = larger_magnitudes<kFormat>(pair, vectors[index / 4][index % 4]);
     }
-    return larger_or_nan(half_of(pair, false), half_of(pair, true));
+    return larger_or_nan(half_of<kFormat>(pair, false), half_of<kFormat>(pair, true));
   }
 }
 

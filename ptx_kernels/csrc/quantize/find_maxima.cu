@@ -10,7 +10,7 @@ DEVICE float largest_finite_magnitude(const Vector (&vectors)[kLoadsInFlight]) {
   largest = 0.0f;
 #pragma unroll
   for (int index = 0; index < kLoadsInFlight * kVectorValues; ++index) {
-    const float value = value_at(vectors, index);
+    const float value = value_at<kFormat>(vectors, index);
     if (is_finite(value)) largest = fmaxf(largest, fabsf(value));
   }
   return largest;

@@ -29,7 +29,7 @@ DEVICE uint2 encode_quickly(const Vector* vectors, float step) {
   uint32_t words[2] = {};
 #pragma unroll
   for (int index = kBlockValues - 1; index >= 0; --index) {
-    const float value = value_at(vectors, index);
+    const float value = value_at<kFormat>(vectors, index);
     // Adding zero clears the sign of -0, and of nothing else.
     const float rough = fmaf(value, reciprocal, 0.0f);
     const float ratio = fmaf(fmaf(rough, -step, value), reciprocal, rough);

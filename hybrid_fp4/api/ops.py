@@ -1,0 +1,125 @@
+"""The custom ops that stand for our calls in a compiled graph. Eager calls skip them.
+
+An operand is a list of tensors: one for 16-bit values, three for NVFP4. Scales travel as bytes,
+since much of torch has no arithmetic for e4m3. Ops take no tensor that requires grad.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from hybrid_fp4.api import eager
+from hybrid_fp4.api.arguments import Activations
+from hybrid_fp4.api.autograd import NO_BACKWARD
+from hybrid_fp4.core import routing
+from hybrid_fp4.core.tensor import NVFP4Tensor, uninitialized
+from hybrid_fp4.dispatch import passes
+
+Parts = Sequence[torch.Tensor]
+
+# `torch.library.custom_op` would cost each call several times as much host time.
+_LIBRARY = torch.library.Library("hybrid_fp4", "DEF")
+
+
+def parts_of(value: Activations | None) -> list[torch.Tensor]:
+    if isinstance(value, NVFP4Tensor):
+        return [value.data, value.scales.view(torch.uint8), value.global_scale.detach()]
+    return [] if value is None else [value.detach()]
+
+
+def from_parts(parts: Parts) -> Any:
+    if len(parts) == 3:
+        return NVFP4Tensor(parts[0], parts[1].view(torch.float8_e4m3fn), parts[2])
+    return parts[0] if parts else None
+
+
+def _define(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hybrid_fp4::{name}", allocate, lib=_LIBRARY)
+    return getattr(torch.ops.hybrid_fp4, name).default
+
+
+def _product(
+    op: str,
+    a: Parts,
+    b: Parts,
+    b2: Parts,
+    activation: str | None,
+    bias: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    dtype: torch.dtype,
+    backend: str,
+) -> torch.Tensor:
+    operands = from_parts(a), from_parts(b), from_parts(b2)
+    return eager.product(op, *operands, activation, bias, offsets, None, dtype, backend)
+
+
+def _empty_product(op: str, a: Parts, b: Parts, *others: Any) -> torch.Tensor:
+    return a[0].new_empty((*a[0].shape[:-1], b[0].shape[-2]), dtype=others[-2])
+
+
+product = _define(
+    "product(str op, Tensor[] a, Tensor[] b, Tensor[] b2, str? activation, Tensor? bias, "
+    "Tensor? offsets, ScalarType dtype, str backend) -> Tensor",
+    _product,
+    _empty_product,
+)
+
+
+def _groups(a: Parts, b: Parts) -> tuple[list[Any], list[Any]]:
+    step = len(a) * 3 // len(b)
+    return (
+        [from_parts(a[first : first + step]) for first in range(0, len(a), step)],
+        [from_parts(b[first : first + 3]) for first in range(0, len(b), 3)],
+    )
+
+
+def _listed_products(a: Parts, b: Parts, dtype: torch.dtype, backend: str) -> Parts:
+    return eager.listed_products(*_groups(a, b), None, dtype, backend)
+
+
+def _empty_products(a: Parts, b: Parts, dtype: torch.dtype, backend: str) -> Parts:
+    return [
+        b[0].new_empty((rows.shape[0], weights.shape[0]), dtype=dtype)
+        for rows, weights in zip(*_groups(a, b), strict=True)
+    ]
+
+
+listed_products = _define(
+    "listed_products(Tensor[] a, Tensor[] b, ScalarType dtype, str backend) -> Tensor[]",
+    _listed_products,
+    _empty_products,
+)
+
+
+def _new_parts(make: Callable[..., NVFP4Tensor]) -> Callable[..., Parts]:
+    """An op may not return its input, so a given global scale is left out."""
+    return lambda x, scale: parts_of(make(x, scale))[: 3 if scale is None else 2]
+
+
+def _refuse_gradient(gradient: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> NoReturn:
+    raise RuntimeError(NO_BACKWARD)
+
+
+quantize = _define(
+    "quantize(Tensor x, Tensor? global_scale) -> Tensor[]",
+    _new_parts(passes.quantize),
+    _new_parts(uninitialized),
+)
+spread = _define(
+    "spread(Tensor x, Tensor index, int experts) -> (Tensor, Tensor, Tensor)",
+    passes.spread,
+    routing.empty_spread,
+)
+combine = _define(
+    "combine(Tensor rows, Tensor places, Tensor weights) -> Tensor",
+    passes.combine,
+    routing.empty_combination,
+)
+refuse_gradient = _define(
+    "refuse_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _refuse_gradient,
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)

@@ -1,0 +1,60 @@
+"""`Linear`."""
+
+import torch
+
+from hybrid_fp4.api import arguments
+from hybrid_fp4.api.products import gemm
+from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
+from hybrid_fp4.nn.projection import Projection, check_input, check_mode, like_input, operand
+from hybrid_fp4.nn.state import StoredLayer
+
+
+class Linear(StoredLayer, Projection):
+    """`x @ weight.T + bias`, for `x` [..., K] and `weight` [N, K], in the type of `x`.
+
+    With `activations="fp4"`, `x` is quantized first: with `input_scale`, or without one with the
+    global scale that fits each call's input.
+    """
+
+    def __init__(
+        self,
+        weight: NVFP4Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        input_scale: GlobalScale = None,
+        activations: str = "16bit",
+    ) -> None:
+        arguments.require_nvfp4("weight", weight)
+        arguments.check_rank("weight", weight, ("N", "K"))
+        if bias is not None:
+            arguments.check_bias(bias, weight)
+        check_mode(activations)
+        super().__init__(weight, input_scale)
+        self.out_features, self.in_features = weight.shape
+        self.bias = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self._activations = activations
+
+    @property
+    def activations(self) -> str:
+        return self._activations
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._product(x, self.bias, None)
+
+    def _product(
+        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None
+    ) -> torch.Tensor:
+        weight = self.weight
+        check_input("x", x, weight)
+        a = operand(x, self._activations, self)
+        y = gemm(a, weight, bias=bias, out_dtype=out_dtype or x.dtype)
+        return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
+
+    def matrix_prefixes(self, prefix: str) -> dict[Projection, list[str]]:
+        return {self: [prefix]}
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, activations={self._activations!r}"
+        )

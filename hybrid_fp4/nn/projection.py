@@ -1,0 +1,156 @@
+"""An NVFP4 weight as a module's buffers, and the operand that a layer's input becomes."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+
+from hybrid_fp4.api.autograd import refuse_backward
+from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.core.errors import require_device, require_tensor
+from hybrid_fp4.core.formats import FLOAT_NAMES
+from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, as_global_scale
+
+MODES = ("16bit", "fp4")
+FLOATS = tuple(FLOAT_NAMES)
+
+# Exporters write zero, or next to it, for a layer that calibration never reached. Such a scale
+# would clip every input to nothing.
+_LEAST_CALIBRATED = 2.0**-60
+
+
+class Projection(torch.nn.Module):
+    """A matrix or a stack of them, with the input scale of each if it has been calibrated."""
+
+    codes: torch.Tensor
+    block_scales: torch.Tensor
+    global_scale: torch.Tensor
+    input_scale: torch.Tensor | None
+
+    def __init__(self, weight: NVFP4Tensor, input_scale: GlobalScale) -> None:
+        super().__init__()
+        if input_scale is not None:
+            input_scale = _as_input_scale(input_scale, weight)
+        # A state dict holds these under other names, and in another layout.
+        for name in ("codes", "block_scales", "global_scale", "input_scale"):
+            self.register_buffer(name, None, persistent=False)
+        self.hold(weight, input_scale)
+
+    @property
+    def weight(self) -> NVFP4Tensor:
+        """A view of the buffers, which is kept for as long as they are."""
+        if torch.compiler.is_compiling():
+            return NVFP4Tensor(self.codes, self.block_scales, self.global_scale)
+        weight, buffers = self._weight, self._buffers
+        if (
+            weight.data is not buffers["codes"]
+            or weight.scales is not buffers["block_scales"]
+            or weight.global_scale is not buffers["global_scale"]
+        ):
+            weight = self._view_buffers()
+        return weight
+
+    def hold(self, weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> None:
+        """Shares the codes and block scales. Callers often give several layers one global scale,
+        which loading one of them must not change for the others, so those are copied."""
+        stack = weight.shape[:-2]
+        self.codes, self.block_scales = weight.data, weight.scales
+        self.global_scale = weight.global_scale.expand(stack).clone()
+        self.input_scale = None if input_scale is None else input_scale.expand(stack).clone()
+        self.calibrated = _is_calibrated(input_scale)
+        self._view_buffers()
+
+    def overwrite(self, weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> None:
+        """Copies in place, so that a captured graph follows."""
+        self.codes.copy_(weight.data)
+        self.block_scales.copy_(weight.scales)
+        self.global_scale.copy_(weight.global_scale)
+        if input_scale is not None:
+            if self.input_scale is None:
+                self.input_scale = torch.empty_like(self.global_scale)
+            self.input_scale.copy_(input_scale)
+            self.calibrated = _is_calibrated(input_scale)
+
+    def _view_buffers(self) -> NVFP4Tensor:
+        self._weight = NVFP4Tensor(self.codes, self.block_scales, self.global_scale)
+        return self._weight
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Every move and cast of a module comes through here. The buffers only move."""
+
+        def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
+            if any(tensor is buffer for buffer in self._buffers.values()):
+                trial = fn(tensor.new_empty(0))
+                if trial.dtype != tensor.dtype:
+                    return tensor.to(trial.device)
+            return fn(tensor)
+
+        super()._apply(keeping_bits, recurse)
+        self._view_buffers()
+        return self
+
+
+def operand(x: torch.Tensor, mode: str, *readers: Projection) -> NVFP4Tensor | torch.Tensor:
+    """The `a` of a product, for `x` [..., K]. If it is quantized, its rows are joined.
+
+    One operand has one global scale. Of the input scales of all matrices that read it, the largest
+    is the one that clips nothing that any of them was calibrated for.
+    """
+    if mode == "16bit":
+        return x.bfloat16() if x.dtype is torch.float32 else x
+    largest = None
+    for reader in readers:
+        if reader.calibrated and (scale := reader.input_scale) is not None:
+            scale = scale.amax() if scale.ndim else scale
+            largest = scale if largest is None else torch.maximum(largest, scale)
+    return quantize(as_rows(x), largest)
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim == 2 else x.unsqueeze(0).flatten(0, -2)
+
+
+def like_input(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Gives a result what `x` lost on the way: its leading dimensions, and its place in autograd's graph."""
+    y = refuse_backward(y, x)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def check_input(name: str, x: torch.Tensor, weight: NVFP4Tensor) -> None:
+    require_tensor(name, x, FLOATS)
+    if not x.ndim or x.shape[-1] != weight.shape[-1]:
+        raise ValueError(f"{name} must be [..., {weight.shape[-1]}], got {list(x.shape)}")
+    require_device(name, x.device, "the weights", weight.device)
+
+
+def check_mode(activations: str, allowed: Sequence[str] = MODES) -> None:
+    if activations not in allowed:
+        raise ValueError(f"activations must be one of {', '.join(allowed)}, got {activations!r}")
+
+
+def check_gated(gate: NVFP4Tensor, up: NVFP4Tensor, down: NVFP4Tensor) -> None:
+    if up.shape != gate.shape:
+        raise ValueError(
+            f"up_proj must be {list(gate.shape)}, like gate_proj, got {list(up.shape)}"
+        )
+    wanted = [*gate.shape[:-2], down.shape[-2], gate.shape[-2]]
+    if list(down.shape) != wanted:
+        raise ValueError(f"down_proj must be {wanted} to follow gate_proj, got {list(down.shape)}")
+    for name, weight in (("up_proj", up), ("down_proj", down)):
+        require_device(name, weight.device, "gate_proj", gate.device)
+
+
+def _as_input_scale(value: GlobalScale, weight: NVFP4Tensor) -> torch.Tensor:
+    try:
+        scale = as_global_scale(value, weight.shape, weight.device)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("global_scale", "input_scale")) from None
+    if not scale.is_meta and not (scale.isfinite() & (scale >= 0)).all():
+        raise ValueError(f"input_scale must be finite and not negative, got {scale.tolist()}")
+    return scale
+
+
+def _is_calibrated(input_scale: torch.Tensor | None) -> bool:
+    if input_scale is None or input_scale.is_meta:
+        return False
+    return bool((input_scale >= _LEAST_CALIBRATED).any())

@@ -1,0 +1,78 @@
+"""A matrix as ModelOpt stores it: four tensors, with the block scales row-major."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from hybrid_fp4.core.errors import describe, require_tensor
+from hybrid_fp4.core.formats import BLOCK
+from hybrid_fp4.core.scale_layout import SCALE_DTYPES, from_blocked
+from hybrid_fp4.core.tensor import NVFP4Tensor
+
+CODES, BLOCK_SCALES, GLOBAL_SCALE, INPUT_SCALE = PARTS = (
+    "weight",
+    "weight_scale",
+    "weight_scale_2",
+    "input_scale",
+)
+StoredMatrix = Mapping[str, torch.Tensor]
+
+_NAN_BYTE = 0x7F
+
+
+def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) -> None:
+    """Refuses a `part` that does not belong to a sound [rows, k] matrix, calling it `name`."""
+    if part in (GLOBAL_SCALE, INPUT_SCALE):
+        require_tensor(name, tensor, (torch.float32, torch.float64, torch.bfloat16, torch.float16))
+        if tensor.numel() != 1:
+            raise ValueError(f"{name} must be one number, got {describe(tensor)}")
+        if not 0 <= tensor.float().item() < float("inf"):
+            raise ValueError(f"{name} must be finite and not negative, got {tensor.item()}")
+        return
+    require_tensor(name, tensor, (torch.uint8,) if part == CODES else SCALE_DTYPES)
+    wanted = [rows, k // (2 if part == CODES else BLOCK)]
+    if list(tensor.shape) != wanted:
+        raise ValueError(f"{name} must be {wanted}, got {list(tensor.shape)}")
+    # The bytes above NaN's have the sign bit.
+    if part == BLOCK_SCALES and tensor.numel() and tensor.view(torch.uint8).max() >= _NAN_BYTE:
+        raise ValueError(f"{name} is damaged: it holds a NaN or a negative block scale")
+
+
+def join(
+    matrices: Sequence[StoredMatrix], stacked: bool
+) -> tuple[NVFP4Tensor, torch.Tensor | None]:
+    """A copy of checked matrices, as a weight and its input scales."""
+
+    def gather(part: str) -> torch.Tensor:
+        tensors = [matrix[part].detach() for matrix in matrices]
+        if part in (CODES, BLOCK_SCALES):
+            stack = torch.stack([tensor.view(torch.uint8) for tensor in tensors])
+        else:
+            stack = torch.stack([tensor.float().reshape(()) for tensor in tensors])
+        return stack if stacked else stack[0]
+
+    weight = NVFP4Tensor.from_rowmajor(gather(CODES), gather(BLOCK_SCALES), gather(GLOBAL_SCALE))
+    return weight, gather(INPUT_SCALE) if INPUT_SCALE in matrices[0] else None
+
+
+def split(weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> list[StoredMatrix]:
+    """The inverse of `join`. Only the block scales are copied."""
+    *stack, rows, k = weight.shape
+    tensors = weight.data, from_blocked(weight.scales, rows, k // BLOCK), weight.global_scale
+    whole = dict(zip(PARTS, tensors, strict=False))
+    if input_scale is not None:
+        whole[INPUT_SCALE] = input_scale
+    return [
+        {part: _standing_alone(tensor[index]) for part, tensor in whole.items()}
+        for index in (range(stack[0]) if stack else [...])
+    ]
+
+
+def _standing_alone(view: torch.Tensor) -> torch.Tensor:
+    """The same memory under a storage of its own, since safetensors refuses a part of one."""
+    view = view.contiguous()
+    if view.is_meta or view.nbytes == view.untyped_storage().nbytes():
+        return view
+    begin = view.storage_offset() * view.itemsize
+    storage = view.untyped_storage()[begin : begin + view.nbytes]
+    return view.new_empty(0).set_(storage, 0, view.shape)

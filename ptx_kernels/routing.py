@@ -1,0 +1,69 @@
+"""`core.routing` on sm_80 and later, in one launch each way: `csrc/routing`.
+
+Tensors are contiguous, not empty and on the current device. Rows are 16-byte aligned.
+"""
+
+import torch
+
+from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.formats import FLOAT_NAMES
+from hybrid_fp4.core.routing import Spread, empty_combination, empty_spread
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.words import Word
+from hybrid_fp4.ptx_kernels.base import load_described
+from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struct
+
+_SPREAD_WARPS = 16
+_COMBINE_THREADS = 128
+
+
+def spread(x: torch.Tensor, index: torch.Tensor, experts: int) -> Spread:
+    sizes = *index.shape, x.shape[1] * x.itemsize // 16, experts
+    start = load_described(describe_spread, x.device, index.dtype is torch.int64, *sizes)
+    results = empty_spread(x, index, experts)
+    start([0, *(tensor.data_ptr() for tensor in (x, index, *results))])
+    return results
+
+
+def combine(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    formats = FLOAT_NAMES[rows.dtype], FLOAT_NAMES[weights.dtype]
+    sizes = *places.shape, rows.shape[1] * rows.itemsize // 16
+    start = load_described(describe_combine, rows.device, *formats, *sizes)
+    result = empty_combination(rows, places, weights)
+    start([0, *(tensor.data_ptr() for tensor in (rows, places, weights, result))])
+    return result
+
+
+def describe_spread(
+    wide_index: bool, tokens: int, top_k: int, row_vectors: int, experts: int, target: Target
+) -> Program:
+    picks = tokens * top_k
+    share = ceil_div(picks, target.sms * 2)
+    defines = ("INDEX", "int64_t" if wide_index else "int"), ("WARPS", _SPREAD_WARPS)
+    launch = Launch(
+        Source("routing/spread.cu", defines),
+        blocks=ceil_div(picks, share),
+        threads=_SPREAD_WARPS * 32,
+        params=Struct((*map(Word, range(1, 6)), picks, top_k, row_vectors, experts, share)),
+        shared_bytes=2 * (experts + 1) * 4,
+        starts_early=target.capability >= 90,
+    )
+    return Program((launch,))
+
+
+def describe_combine(
+    rows_format: str, weights_format: str, tokens: int, top_k: int, row_vectors: int, target: Target
+) -> Program:
+    defines = (
+        ("ROWS_FORMAT", rows_format),
+        ("WEIGHTS_FORMAT", weights_format),
+        ("THREADS", _COMBINE_THREADS),
+    )
+    launch = Launch(
+        Source("routing/combine.cu", defines),
+        blocks=tokens * ceil_div(row_vectors, _COMBINE_THREADS),
+        threads=_COMBINE_THREADS,
+        params=Struct((*map(Word, range(1, 5)), top_k, row_vectors)),
+        starts_early=target.capability >= 90,
+    )
+    return Program((launch,))
