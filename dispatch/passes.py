@@ -1,4 +1,4 @@
-"""The passes around a product, each with one CUDA kernel: that where it runs, else the reference."""
+"""The passes around a product: each on its CUDA kernel where that runs, else on the reference."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -42,3 +42,8 @@ def backend(request):
 @pytest.fixture(params=_ON_GPU)
 def gpu_backend(request):
     return _backend(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)

@@ -92,3 +92,15 @@ def awkward_floats(shape, dtype):
     x[3::19, 5] = -0.0
     x[4::41, 2], x[5::43, 9] = torch.nan, -torch.inf
     return x.view(shape).to(dtype)
+
+
+def relative_error(actual, wanted):
+    return float((actual.detach().double() - wanted.double()).norm() / wanted.double().norm())
+
+
+def captured(call):
+    """A CUDA graph of `call`, which need not have run before, and the result that it writes."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result

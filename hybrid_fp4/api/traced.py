@@ -50,7 +50,8 @@ def listed_products(
 
 
 def quantize(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
-    return ops.from_parts([*ops.quantize(x, global_scale), global_scale][:3])
+    given = [] if global_scale is None else [global_scale]
+    return ops.from_parts([*ops.quantize(x, global_scale), *given])
 
 
 def _deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:

@@ -16,7 +16,7 @@ _DROPPED = ("quantization_config", "auto_map", "attn_implementation", "experts_i
 
 def build(folder: Path, settings: Mapping[str, Any], device: torch.device) -> Any:
     """What a checkpoint stores is on the meta device. Other buffers are computed on `device`."""
-    kind = settings.get("model_type")
+    kind: Any = settings.get("model_type")
     known = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
     config = transformers.CONFIG_MAPPING[kind].from_dict(_harmless(settings)) if known else None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

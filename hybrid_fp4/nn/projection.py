@@ -111,7 +111,7 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 
 
 def like_input(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """Gives a result what `x` lost on the way: its leading dimensions, and its place in autograd's graph."""
+    """Gives a result the leading dimensions of `x`, and its place in autograd's graph."""
     y = refuse_backward(y, x)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 

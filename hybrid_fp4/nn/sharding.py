@@ -1,6 +1,6 @@
 """Tensor parallelism: each rank keeps a part of a layer, bit for bit."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
@@ -12,10 +12,8 @@ from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn.linear import Linear
 from hybrid_fp4.nn.mlp import GatedMLP
 
-Layer = TypeVar("Layer", Linear, GatedMLP)
 
-
-def shard(layer: Layer, style: str | None = None, *, group: Any = None) -> Layer:
+def shard(layer: Linear | GatedMLP, style: str | None = None, *, group: Any = None) -> Any:
     """A copy of this rank's part of `layer`, in the process group `group` or the default one.
 
     A `Linear` takes a `style`. With "column" it returns this rank's output features. With "row" it

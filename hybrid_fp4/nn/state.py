@@ -53,7 +53,7 @@ class StoredLayer(torch.nn.Module):
         return [start + part for several in starts for start in several for part in stored.PARTS]
 
     def faults_in(self, state: State, prefix: str) -> list[str]:
-        """Codes mean nothing without their scales, so `state` must hold all of the layer or none."""
+        """Codes mean nothing without their scales, so `state` holds all of the layer or none."""
         if not any(key in state for key in self.stored_keys(prefix)):
             return []
         faults = []

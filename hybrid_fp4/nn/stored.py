@@ -75,4 +75,4 @@ def _standing_alone(view: torch.Tensor) -> torch.Tensor:
         return view
     begin = view.storage_offset() * view.itemsize
     storage = view.untyped_storage()[begin : begin + view.nbytes]
-    return view.new_empty(0).set_(storage, 0, view.shape)
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
