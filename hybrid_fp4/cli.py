@@ -5,6 +5,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import platform
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from hybrid_fp4.bench import measure, suites, tuner
+from hybrid_fp4.bench import host, layers, measure, quantizing, suites, tuner
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.errors import UnsupportedError
@@ -22,6 +23,9 @@ from hybrid_fp4.core.problem import A_FORMATS, Problem
 from hybrid_fp4.core.target import ARCHITECTURES, Target, default_device, target_for_arch, target_of
 from hybrid_fp4.dispatch import plan, probation, registry, self_check, tuning
 from hybrid_fp4.dispatch.building import build_all
+
+_SHAPE_SUITES = suites.SUITES | {"held-out": suites.HELD_OUT}
+_OTHER_SUITES = {"layers": layers.measure, "quantize": quantizing.measure, "host": host.measure}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,24 +49,24 @@ def _parser() -> argparse.ArgumentParser:
     shape_help = "'[OP] MxNxK [L=BATCH | E=EXPERTS]', such as 'grouped_gemm [8,24]x512x256'"
 
     def command(
-        run: Callable[..., int | None], takes_suites: bool = False
+        run: Callable[..., int | None], names: Sequence[str] = ()
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             run.__name__.strip("_"), help=run.__doc__, description=run.__doc__
         )
         sub.set_defaults(run=run)
-        if takes_suites:
-            sub.add_argument("--suite", nargs="+", action="extend", choices=suites.SUITES)
+        if names:
+            sub.add_argument("--suite", nargs="+", action="extend", choices=names)
             sub.add_argument("--shape", nargs="+", action="extend", help=shape_help)
             sub.add_argument("--activations", choices=A_FORMATS, default="fp4")
         return sub
 
-    bench = command(_bench, takes_suites=True)
+    bench = command(_bench, [*_SHAPE_SUITES, *_OTHER_SUITES])
     bench.add_argument("--json", type=Path, metavar="FILE")
     bench.add_argument("--markdown", type=Path, metavar="FILE")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="needs matplotlib and a GPU")
 
-    tune = command(_tune, takes_suites=True)
+    tune = command(_tune, [*_SHAPE_SUITES])
     tune.add_argument("--candidates", type=int, default=12, help="kernels to time per back end")
     tune.add_argument("--out", type=Path, metavar="FILE", help="instead of this user's table")
 
@@ -101,6 +105,9 @@ def _bench(options: argparse.Namespace) -> None:
             rows.append(measure.measure_on_gpu(suite, problem, device))
         else:
             rows.append(measure.measure_on_cpu(suite, problem))
+    if gpu:
+        for name in options.suite or (() if options.shape else _OTHER_SUITES):
+            rows += _OTHER_SUITES[name](device) if name in _OTHER_SUITES else ()
     report = Report(gpu, options.activations, _versions("torch", "triton", "humming-kernels"), rows)
     print(report.text("simple"), end="")
     if options.json:
@@ -122,12 +129,18 @@ def _tune(options: argparse.Namespace) -> None:
         tuning.read_table(path)
     except ValueError as error:
         raise ValueError(f"cannot add to {path}: {error}. Delete or move it.") from error
+    ratios = []
     for problem in tqdm(problems, leave=False, disable=None):
         kernels = tuner.shortlist(problem, target, options.candidates)
         build_all([(kernel, problem) for kernel in kernels], target)
-        entry = tuner.table_entry(tuner.time_kernels(problem, kernels, device))
+        times = tuner.time_kernels(problem, kernels, device)
+        entry = tuner.table_entry(times)
         tuning.update_table(path, target.name, {tuning.key_of(problem): entry})
-        tqdm.write(f"{problem}: " + ", ".join(f"{name} {us} us" for name, us in entry.items()))
+        ratios.append(times[tuner.untuned_choice(problem, target)] / min(times.values()))
+        fastest = ", ".join(f"{name} {us} us" for name, us in entry.items())
+        tqdm.write(f"{problem}: {fastest}; untuned x{ratios[-1]:.2f}")
+    mean = statistics.geometric_mean(ratios)
+    print(f"Untuned, these take {mean:.3f} times as long, and at worst {max(ratios):.2f} times.")
     print(f"Saved to {path}")
 
 
@@ -198,7 +211,9 @@ def _problems(options: argparse.Namespace, has_gpu: bool) -> list[tuple[str, Pro
     chosen = {"custom": options.shape} if options.shape else {}
     if options.suite or not options.shape:
         names = options.suite or suites.SUITES
-        chosen |= {name: suites.SUITES[name] for name in names} if has_gpu else suites.CPU_SUITES
+        chosen |= (
+            {name: _SHAPE_SUITES.get(name, []) for name in names} if has_gpu else suites.CPU_SUITES
+        )
     return [
         (suite, suites.parse_shape(shape, options.activations))
         for suite, shapes in chosen.items()

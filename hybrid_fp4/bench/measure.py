@@ -16,7 +16,7 @@ from hybrid_fp4.core.target import ARCHITECTURES, target_of
 from hybrid_fp4.dispatch.plan import choose, resolve_backend
 
 OURS = ("triton", "ptx", "auto")
-PEERS = ("cuBLAS", "humming", "_scaled_mm")
+PEERS = ("cuBLAS", "humming", "_scaled_mm", "torch")
 
 # Peers round more than once, some in bf16. This only shows that they were called rightly.
 _PEER_ERROR = 2e-2
@@ -30,7 +30,7 @@ class WrongResultError(RuntimeError):
 class Row:
     suite: str
     shape: str
-    error: float = 0.0
+    error: float | None = 0.0
     """The largest relative error among our back ends."""
     microseconds: dict[str, float] = field(default_factory=dict)
     """By contender. A peer has the time of its fastest way."""
@@ -54,7 +54,7 @@ def measure_on_gpu(suite: str, problem: Problem, device: torch.device) -> Row:
     for backend in OURS:
         contender = workload.through_api(backend)
         try:
-            row.error = max(row.error, checked_error(backend, contender, workload))
+            row.error = max(row.error or 0, checked_error(backend, contender, workload))
         except UnsupportedError as error:
             row.notes.append(str(error))
             continue

@@ -53,20 +53,23 @@ class Report:
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(9, 1.2 + 0.26 * len(self.rows)), layout="constrained")
+        # A row with no floor holds host time, and one with no speed-up has no peer.
+        drawn = dataclasses.replace(self, rows=[r for r in self.rows if r.floor and r.speedup])
+        suites = drawn._suites()
+        figure = Figure(figsize=(9, 1.2 + 0.24 * len(drawn.rows)), layout="constrained")
         axes = figure.subplots()
         place = 0
-        for suite, rows in self._suites().items():
+        for suite, rows in suites.items():
             places = range(place, place := place + len(rows))
             bars = axes.barh(places, [row.speedup or 0 for row in rows], label=suite)
             axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-        shapes = [row.shape for rows in self._suites().values() for row in rows]
+        shapes = [row.shape for rows in suites.values() for row in rows]
         axes.set_yticks(range(place), shapes, fontsize=8)
         axes.set_ylim(place - 0.4, -0.6)
         axes.margins(x=0.08)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_xlabel("speed-up over the fastest peer")
-        figure.legend(loc="outside lower center", ncols=8, frameon=False)
+        figure.legend(loc="outside lower center", ncols=5, frameon=False)
         figure.suptitle(f"{self.gpu}, {self.activations} activations")
         figure.savefig(path, dpi=110)
 
@@ -91,7 +94,8 @@ class Report:
         table = []
         for suite, rows in self._suites().items():
             for row in rows:
-                tail = {"error": f"{row.error:.0e}", "auto chose": row.kernels["auto"]}
+                error = "-" if row.error is None else f"{row.error:.0e}"
+                tail = {"error": error, "auto chose": row.kernels.get("auto", "-")}
                 table.append({"suite": suite, "shape": row.shape} | numbers([row]) | tail)
             table.append({"suite": suite, "shape": "geometric mean"} | numbers(rows))
         return table

@@ -19,9 +19,11 @@ class Roofline(NamedTuple):
     bytes_per_second: float
 
     def floor(self, workload: Workload) -> float:
-        """Microseconds for the arithmetic, or to read the inputs, whichever is longer."""
-        arithmetic = workload.problem.flops / self.flops_per_second
-        return max(arithmetic, workload.input_bytes() / self.bytes_per_second) * 1e6
+        return self.time_for(workload.problem.flops, workload.input_bytes())
+
+    def time_for(self, flops: float, moved_bytes: float) -> float:
+        """Microseconds for the arithmetic, or to move the bytes, whichever is longer."""
+        return max(flops / self.flops_per_second, moved_bytes / self.bytes_per_second) * 1e6
 
 
 @functools.cache

@@ -30,6 +30,33 @@ SUITES = {
     ],
 }
 
+HELD_OUT = [
+    # Llama 3, 8B and 70B.
+    "1x6144x4096",
+    "77x4096x14336",
+    "dual_gemm 7x14336x4096",
+    "dual_gemm 333x14336x4096",
+    "2048x4096x4096",
+    "48x10240x8192",
+    "12x128256x4096",
+    # Qwen2.5-7B, Qwen3-4B and Qwen3-235B.
+    "3x3584x18944",
+    "1000x4608x3584",
+    "dual_gemm 24x9728x2560",
+    "200x2560x9728",
+    "grouped_dual_gemm 128x1536x4096 E=128",
+    "grouped_gemm 4096x4096x1536 E=128",
+    # DeepSeek V3 and V2-Lite.
+    "2x576x7168",
+    "4096x576x7168",
+    "16x24576x1536",
+    "513x1536x7168",
+    "96x32768x512",
+    "dual_gemm 1x10944x2048",
+    "grouped_gemm 600x2048x1408 E=64",
+]
+"""Layers of real models that no shipped table holds, to judge the heuristic by."""
+
 CPU_SUITES = {
     "small": [
         "1x512x1024",

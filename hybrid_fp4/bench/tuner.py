@@ -12,17 +12,24 @@ from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target, target_of
 from hybrid_fp4.dispatch import registry
+from hybrid_fp4.dispatch.plan import choose
 
 _TIMED_TOGETHER = 16
 _ROUNDS = 5
 
 
+def untuned_choice(problem: Problem, target: Target) -> Kernel:
+    """A card with no name has no table."""
+    return choose(problem, target._replace(name=""), "auto").kernel
+
+
 def shortlist(problem: Problem, target: Target, per_backend: int) -> list[Kernel]:
-    return [
+    promising = [
         kernel
         for backend in registry.GPU_BACKENDS
         for kernel in registry.candidates(backend, problem, target)[:per_backend]
     ]
+    return list(dict.fromkeys([untuned_choice(problem, target), *promising]))
 
 
 def time_kernels(

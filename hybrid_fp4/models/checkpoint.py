@@ -12,6 +12,7 @@ from hybrid_fp4.models.scheme import Scheme
 from hybrid_fp4.nn import stored
 
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_FUSED_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj")
 _PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
 # The key-value cache stays in 16 bits and needs no scales. Rotary frequencies are computed.
 _NEEDLESS = (r"\.[kv]_scale$", r"\.rotary_emb\.inv_freq$")
@@ -25,6 +26,9 @@ class Checkpoint:
         keeps_old_name = any("block_sparse_moe" in name for name, _ in model.named_modules())
         self._keys = {_model_name(key, keeps_old_name): key for key in shards}
         self._unclaimed = dict(self._keys)
+        for key in filter(_FUSED_EXPERTS.search, shards):
+            if (kind := shards.type_of(key)) not in _PLAIN_TYPES:
+                raise _unsupported_type(key, kind)
         input_scale = "." + scheme.names[stored.INPUT_SCALE]
         self.has_input_scales = True in scheme.quantizes_inputs and any(
             name.endswith(input_scale) for name in self._keys
@@ -104,8 +108,8 @@ class Checkpoint:
     def _claim(self, name: str) -> None:
         if name not in self:
             layer, _, part = name.rpartition(".")
-            siblings = (key for known, key in self._keys.items() if known.startswith(f"{layer}."))
-            stored_as = next((key.rpartition(".")[0] for key in siblings), layer)
+            holders = {own.rpartition(".")[0]: key for own, key in self._keys.items()}
+            stored_as = holders.get(layer, name).rpartition(".")[0]
             raise ValueError(f"the checkpoint lacks {stored_as}.{part}")
         self._unclaimed.pop(name, None)
 
@@ -120,5 +124,5 @@ def _unsupported_type(key: str | None, kind: str) -> UnsupportedError:
     kind = f"FP8 ({kind})" if kind.startswith("F8") else kind
     return UnsupportedError(
         f"the checkpoint's {key} is {kind}. hybrid_fp4 runs NVFP4 in linear layers and in experts "
-        "that are stored one by one, and everything else in 16 or 32 bits"
+        "that are stored one by one, not fused, and everything else in 16 or 32 bits"
     )

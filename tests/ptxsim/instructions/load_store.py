@@ -122,7 +122,7 @@ _ATOMICS = {
 def atomic(op):
     function = _ATOMICS[op.need(*_ATOMICS)]
     op.ignore(*_ORDERS)
-    op.need("global")
+    space = op.need("global", "shared")
     (kind,) = op.types
     dtype = dtype_of(kind)
     result, location, value = op.operands if op.name == "atom" else ("_", *op.operands)
@@ -133,9 +133,14 @@ def atomic(op):
         old = np.zeros(WARP_SIZE, dtype)
         for lane in lanes.index:
             cells = byte_cells(address(warp)[[lane]], dtype.itemsize, warp.cluster.report)
-            old[lane] = read(warp, "global", cells).view(dtype).item()
+            old[lane] = read(warp, space, cells).view(dtype).item()
             new = function(old[[lane]], operand(warp)[[lane]])
-            write(warp, "global", cells, new.view(np.uint8), atomic=True)
+            if space == "global":
+                write(warp, space, cells, new.view(np.uint8), atomic=True)
+            else:
+                # Noted as a read alone, so that it conflicts with stores but not with its like.
+                for shared, _, offsets in _by_block(warp, space, cells):
+                    shared.data[offsets] = new.view(np.uint8)
         write_old(warp, lanes, old)
 
     return run
