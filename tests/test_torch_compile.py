@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybrid_fp4 as fp4
@@ -55,12 +54,13 @@ def assert_same(results, wanted):
 
 
 def test_one_graph_serves_every_m(device):
-    call, counter = every_call(device), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
-    for m in (9, 130, 17, 300):
-        x = rows(m, device)
-        assert_same(compiled(x), call(x))
-    assert counter.frame_count == 1
+    call = every_call(device)
+    compiled = torch.compile(call, fullgraph=True, dynamic=True)
+    compiled(rows(9, device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (9, 130, 17, 300):
+            x = rows(m, device)
+            assert_same(compiled(x), call(x))
 
 
 def test_nvfp4_tensors_pass_in_and_out(device):
