@@ -9,7 +9,7 @@ from hybrid_fp4.core import quantizer as reference_quantizer
 from hybrid_fp4.core import routing as reference_routing
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.operands import dense
-from hybrid_fp4.core.target import target_of
+from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.dispatch.plan import resolve_backend
 from hybrid_fp4.dispatch.runners import warn_once
@@ -39,7 +39,7 @@ def _run(
     kernel: Callable[..., Result], reference: Callable[..., Result], x: torch.Tensor, *others: Any
 ) -> Result:
     backend, device = resolve_backend("auto"), x.device
-    if target_of(device).capability < 80 or not x.numel() or backend == "reference":
+    if target_of(device).capability < OLDEST_CAPABILITY or not x.numel() or backend == "reference":
         return reference(x, *others)
     if device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):

@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 def resolve_backend(backend: str) -> str:
     name = "backend"
     if backend == "auto" and _KEY in _ENVIRONMENT:
-        name, backend = _VARIABLE, os.environ.get(_VARIABLE) or "auto"
+        name, backend = _VARIABLE, os.environ.get(_VARIABLE, "").strip().lower() or "auto"
     if backend not in _CHOICES:
         raise ValueError(f"{name} must be one of {', '.join(_CHOICES)}, got {backend!r}")
     return backend

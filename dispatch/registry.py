@@ -3,7 +3,7 @@
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.reference import ReferenceKernel
-from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.target import Target, missing_gpu
 from hybrid_fp4.ptx_kernels import sm90, sm90_direct, sm100
 from hybrid_fp4.triton_kernels import kernels as triton_kernels
 
@@ -38,6 +38,6 @@ def candidates(backend: str, problem: Problem, target: Target) -> list[Kernel]:
 def refusal(backend: str, problem: Problem, target: Target) -> str:
     """Why a back end has no candidate."""
     if not target.capability:
-        return "it needs tensors on an NVIDIA GPU"
+        return f"it needs an NVIDIA GPU, and {missing_gpu(target)}"
     reasons = {kernel.declines(problem, target): None for kernel in kernels_for(backend, target)}
     return "; ".join(filter(None, reasons)) or f"it has no kernel for {target.arch}"

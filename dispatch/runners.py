@@ -12,7 +12,7 @@ from hybrid_fp4.core.kernel import Kernel, Runner
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import Target, target_of
+from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target, missing_gpu, target_of
 from hybrid_fp4.dispatch import probation
 from hybrid_fp4.dispatch.plan import choices
 from hybrid_fp4.dispatch.self_check import CannotCheckError
@@ -41,6 +41,8 @@ def _load(problem: Problem, device: torch.device, backend: str) -> Runner:
     if not problem.count or not all(map(all, problem.shapes)):
         return functools.partial(_run_with_empty_groups, problem, device, backend)
     target = target_of(device)
+    if backend == "auto" and device.type == "cuda" and target.capability < OLDEST_CAPABILITY:
+        warn_once("gpu", missing_gpu(target))
     for kernel, _ in choices(problem, target, backend):
         try:
             if backend == "auto" and probation.applies_to(kernel, target):

@@ -20,7 +20,15 @@ from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Binary, Kernel
 from hybrid_fp4.core.problem import A_FORMATS, Problem
-from hybrid_fp4.core.target import ARCHITECTURES, Target, default_device, target_for_arch, target_of
+from hybrid_fp4.core.target import (
+    ARCHITECTURES,
+    OLDEST_CAPABILITY,
+    Target,
+    default_device,
+    missing_gpu,
+    target_for_arch,
+    target_of,
+)
 from hybrid_fp4.dispatch import plan, probation, registry, self_check, tuning
 from hybrid_fp4.dispatch.building import build_all
 
@@ -95,6 +103,8 @@ def _bench(options: argparse.Namespace) -> None:
     gpu = target_of(device).name or None
     if options.plot and not (gpu and importlib.util.find_spec("matplotlib")):
         raise ValueError("--plot needs a GPU and matplotlib (pip install matplotlib)")
+    if gpu:
+        _require_gpu("bench")
     for path in filter(None, (options.json, options.markdown, options.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
     rows = []
@@ -110,6 +120,8 @@ def _bench(options: argparse.Namespace) -> None:
             rows += _OTHER_SUITES[name](device) if name in _OTHER_SUITES else ()
     report = Report(gpu, options.activations, _versions("torch", "triton", "humming-kernels"), rows)
     print(report.text("simple"), end="")
+    if not gpu:
+        print(f"hybrid-fp4: {missing_gpu(target_of(device))}", file=sys.stderr)
     if options.json:
         options.json.write_text(report.json())
     if options.markdown:
@@ -224,10 +236,8 @@ def _problems(options: argparse.Namespace, has_gpu: bool) -> list[tuple[str, Pro
 def _require_gpu(command: str) -> tuple[torch.device, Target]:
     device = default_device()
     target = target_of(device)
-    if target.capability < 80:
-        raise UnsupportedError(
-            f"{command} needs an NVIDIA GPU of sm_80 or later, got {target.arch}"
-        )
+    if target.capability < OLDEST_CAPABILITY:
+        raise UnsupportedError(f"{command} needs an NVIDIA GPU, and {missing_gpu(target)}")
     return device, target
 
 

@@ -1,9 +1,20 @@
+import hypothesis
 import pytest
 import torch
 
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import registry
 from tests.helpers import Backend
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,14 +1,12 @@
 import json
-import random
 
 import pytest
 import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.bench.suites import parse_shape
-from hybrid_fp4.core.problem import A_FORMATS, Problem
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.dispatch import plan, registry, runners, tuning
+from hybrid_fp4.dispatch import registry, runners, tuning
 from tests.helpers import ROOT
 
 HOPPER = ARCHITECTURES["sm_90"]
@@ -138,30 +136,6 @@ def test_plans_are_memoized():
 def test_kernel_names_are_unique(target):
     names = [kernel.name for kernel in registry.gpu_kernels(target)]
     assert len(set(names)) == len(names)
-
-
-@pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
-def test_every_legal_problem_gets_a_launch_that_fits(target):
-    generator = random.Random(0)
-
-    def size(most_bits):
-        return generator.randint(1, 2 ** generator.randint(0, most_bits))
-
-    for _ in range(100):
-        form = generator.choice(["dense", "list", "experts"])
-        groups = size(4) if form == "list" else 1
-        problem = Problem(
-            form,
-            tuple((size(16), size(16), 16 * size(11)) for _ in range(groups)),
-            1 if form == "list" else size(9),
-            None if form == "list" else generator.choice([None, "silu"]),
-            generator.choice(A_FORMATS),
-        )
-        kernel = plan.choose(problem, target, "auto").kernel
-        assert kernel.backend != "reference", problem
-        for launch in kernel.program(problem, target).launches:
-            assert 0 < launch.blocks < 2**31, problem
-            assert getattr(launch, "shared_bytes", 0) <= target.shared_bytes, problem
 
 
 def test_a_new_m_compiles_nothing_unless_the_tile_changes():

@@ -7,9 +7,10 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.bench.suites import SUITES, parse_shape
+from hybrid_fp4.core.formats import decode_e2m1
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.samples import random_groups
-from tests.helpers import assert_right
+from tests.helpers import assert_right, captured
 
 EVERY_FORM = [
     "4x512x2048",
@@ -38,9 +39,7 @@ def test_a_graph_follows_changes_in_place(gpu_backend, shape):
     """Capture also proves that a call neither synchronizes nor allocates outside torch."""
     problem = parse_shape(shape)
     groups = random_groups(problem, gpu_backend.device)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        gpu_backend.run(problem, groups)
+    graph, _ = captured(lambda: gpu_backend.run(problem, groups))
     for seed in (1, 2):
         fresh = random_groups(problem, gpu_backend.device, seed=seed)
         for old, new in zip(groups, fresh, strict=True):
@@ -115,3 +114,15 @@ def test_offsets_beyond_32_bits(gpu_backend, m, n, k):
     corner = out[-256:, -256:]
     assert_right(parse_shape("1x1x16"), [Operands(a, b, corner)])
     assert (out.view(m // 256, 256, n // 256, 256) == corner[:, None]).all()
+
+
+@pytest.mark.parametrize("shape", ["1x16x32 L=70000", "3x16x1048576"])
+def test_long_stacks_and_the_longest_k(gpu_backend, shape):
+    """More than 65,535 tiles; the reference would take the matrices one by one."""
+    problem = parse_shape(shape, "bf16")._replace(out_format="fp32")
+    (group,) = random_groups(problem, gpu_backend.device)
+    gpu_backend.run(problem, [group])
+    ((_, n, k),) = problem.shapes
+    scales = fp4.from_blocked(group.b.scales, n, k // 16).double().repeat_interleave(16, -1)
+    weights = decode_e2m1(group.b.data) * scales * group.b.global_scale[..., None, None]
+    torch.testing.assert_close(group.out.double(), group.a.double() @ weights.mT, rtol=0, atol=5e-3)

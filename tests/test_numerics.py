@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.samples import random_groups
 from tests.helpers import CODE_VALUES, from_codes
@@ -11,10 +12,22 @@ from tests.helpers import CODE_VALUES, from_codes
 ONE, LARGEST, NAN = 0x38, 0x7E, 0x7F
 
 
-def test_the_global_scale_comes_before_rounding(backend):
-    b = from_codes([[7] * 16 + [0] * 16], LARGEST, 1 / 2688, backend.device)
-    a = torch.full((1, 32), 2.0, dtype=torch.float16, device=backend.device)
-    assert fp4.gemm(a, b, backend=backend.name).item() == 32
+@pytest.mark.parametrize("k", [16, 32])
+@pytest.mark.parametrize("a_format", ["fp16", "fp4"])
+def test_the_global_scale_comes_before_rounding(backend, k, a_format):
+    b = from_codes([[7] * 16 + [0] * (k - 16)], LARGEST, 1 / 2688, backend.device)
+    a = torch.full((1, k), 2.0, dtype=torch.float16, device=backend.device)
+    group = Operands(fp4.quantize(a) if a_format == "fp4" else a, b, a.new_full((1, 1), torch.nan))
+    backend.run(Problem("dense", ((1, 1, k),)), [group])
+    assert group.out.item() == 32
+
+
+@pytest.mark.parametrize("scales", [(2.0**-133, 2.0**-20), (2.0**-20, 2.0**-133), (2.0**-76,) * 2])
+def test_tiny_global_scales_do_not_vanish_together(backend, scales):
+    """Their product is below every fp32 number, and the result is a normal one."""
+    a, b = (from_codes([[7] * 64], LARGEST, scale, backend.device) for scale in scales)
+    out = fp4.gemm(a, b, out_dtype=torch.float32, backend=backend.name)
+    assert out.item() == 64 * 2688**2 * scales[0] * scales[1]
 
 
 def every_value(device):

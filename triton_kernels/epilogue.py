@@ -61,15 +61,15 @@ def _write_output(
 ) -> None:
     n = record.size(group, record.N, spec, spec.n_multiple)
     columns = tile.first_column + tl.arange(0, spec.columns)
-    a_scale = 1.0
+    # One scale after the other, since their product can underflow where the result does not.
     if spec.a_format == "fp4":
-        a_scale = _global_scale(group, record.A, tile.batch, tile, spec)
+        sums *= _global_scale(group, record.A, tile.batch, tile, spec)
     if spec.activation is not None:
         runs = sums.reshape(spec.columns // 8, 2, 8, tokens.shape[0]).permute(0, 2, 3, 1)
         sums, up_sums = tl.split(runs.reshape(spec.columns, tokens.shape[0], 2))
-    values = sums * (a_scale * _global_scale(group, record.B, tile.matrix, tile, spec))
+    values = sums * _global_scale(group, record.B, tile.matrix, tile, spec)
     if spec.activation is not None:
-        up = up_sums * (a_scale * _global_scale(group, record.B2, tile.matrix, tile, spec))
+        up = up_sums * _global_scale(group, record.B2, tile.matrix, tile, spec)
         values = _activate(values, spec.activation) * up
     elif spec.form == "dense":
         values += _bias(group, tile, columns, n, spec)[:, None]

@@ -14,7 +14,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.estimates import makespan, tiles_of, with_memory_bound
 from hybrid_fp4.core.kernel import Binary, Runner
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target
 from hybrid_fp4.triton_kernels.spec import Spec
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class TritonKernel:
         return f"{family}_{self.tokens}x{self.weight_rows}" + f"_k{self.split}" * (self.split > 1)
 
     def declines(self, problem: Problem, target: Target) -> str | None:
-        if target.capability < 80:
+        if target.capability < OLDEST_CAPABILITY:
             return f"the Triton kernels need a GPU of sm_80 or later, not {target.arch}"
         native = target.has_fp4_cores and problem.a_format == "fp4"
         if self.decodes and native:

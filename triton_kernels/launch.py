@@ -4,9 +4,11 @@ A launch is compiled from its description, not from its arguments' values. So th
 built with no GPU is the one that runs, and a new M never causes a compile.
 """
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Binary
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.words import Template, Word, call_words
@@ -68,7 +71,8 @@ class LoadedProgram:
         self._launches = []
         for launch in program.launches:
             kernel = launch.compile(capability, device.index) if self._on_gpu else launch.function
-            start = kernel[launch.blocks, 1, 1]
+            with _building_launcher():
+                start = kernel[launch.blocks, 1, 1]
             self._launches.append((start, Template(launch.call).fill, launch.spec))
 
     def __call__(self, groups: Sequence[Operands]) -> None:
@@ -87,6 +91,20 @@ class LoadedProgram:
 
 def is_interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
+
+
+@contextlib.contextmanager
+def _building_launcher() -> Iterator[None]:
+    """Triton builds a small C module before its first launch."""
+    try:
+        yield
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise UnsupportedError(
+            "the triton back end needs a C compiler and Python's headers: install gcc and "
+            f"python3-dev, or point CC to a compiler ({error})"
+        ) from error
 
 
 @functools.cache

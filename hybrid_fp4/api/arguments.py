@@ -7,7 +7,15 @@ import torch
 
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.formats import FLOAT_NAMES
-from hybrid_fp4.core.problem import ACTIVATIONS, MAX_DIMENSION, MAX_GROUPS, Problem
+from hybrid_fp4.core.problem import (
+    ACTIVATIONS,
+    MAX_BATCH,
+    MAX_GROUPS,
+    MAX_K,
+    MAX_ROWS,
+    MAX_VALUES,
+    Problem,
+)
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
 Activations = NVFP4Tensor | torch.Tensor
@@ -56,7 +64,7 @@ def check_product(
         )
     if bias is not None:
         check_bias(bias, b)
-    check_sizes(math.prod(leading), n, k)
+    check_sizes(math.prod(leading), n, k, math.prod(stack))
     dtype = _output_dtype(a, out, out_dtype)
     if out is not None:
         _check_out(out, (*leading, n), b.device)
@@ -116,11 +124,19 @@ def check_group_count(count: int) -> None:
         raise ValueError(f"a grouped product takes at most {MAX_GROUPS} groups, got {count}")
 
 
-def check_sizes(rows: int, n: int, k: int) -> None:
-    if rows > MAX_DIMENSION or n > MAX_DIMENSION or k > MAX_DIMENSION:
-        raise ValueError(
-            f"N, K and the rows of a must each be at most {MAX_DIMENSION}, got {n}, {k} and {rows}"
-        )
+def check_sizes(rows: int, n: int, k: int, matrices: int = 1) -> None:
+    """`rows` counts all of `a`, and `matrices` is the length of the stack of weights."""
+    for what, size, limit in (
+        ("K", k, MAX_K),
+        ("the length of a stack", matrices, MAX_BATCH),
+        ("the rows of a", rows, MAX_ROWS),
+        ("N, over the whole stack,", matrices * n, MAX_ROWS),
+        ("the values of a", rows * k, MAX_VALUES),
+        ("the values of the weights", matrices * n * k, MAX_VALUES),
+        ("the values of the output", rows * n, MAX_VALUES),
+    ):
+        if size > limit:
+            raise ValueError(f"{what} must be at most {limit}, got {size}")
 
 
 def _check_pair(a: Activations, b: NVFP4Tensor, a_name: str, b_name: str) -> str:

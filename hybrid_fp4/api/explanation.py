@@ -74,7 +74,7 @@ def pose(
     shapes = tuple(zip(*(column * (groups // len(column)) for column in columns), strict=True))
     arguments.check_group_count(max(groups, count if grouped else 0))
     for rows, width, depth in shapes:
-        arguments.check_sizes(rows * batch, width, depth)
+        arguments.check_sizes(rows * batch, width, depth, count)
     return Problem(form, shapes, count, "silu" if dual else None, a_format)
 
 

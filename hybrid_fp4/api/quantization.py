@@ -5,6 +5,7 @@ import torch
 from hybrid_fp4.api import traced
 from hybrid_fp4.core.errors import describe, require_tensor
 from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
+from hybrid_fp4.core.problem import MAX_K, MAX_ROWS, MAX_VALUES
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, as_global_scale
 from hybrid_fp4.dispatch import passes
 
@@ -22,6 +23,11 @@ def quantize(x: torch.Tensor, global_scale: GlobalScale = None) -> NVFP4Tensor:
     if len(shape) not in (2, 3) or shape[-1] % BLOCK:
         raise ValueError(
             f"x must be [rows, K] or [L, rows, K] with K a multiple of 16, got {describe(x)}"
+        )
+    if shape[-1] > MAX_K or x.numel() > MAX_VALUES or x.numel() > MAX_ROWS * shape[-1]:
+        raise ValueError(
+            f"x must have at most {MAX_ROWS} rows of {MAX_K} values, and {MAX_VALUES} in all, "
+            f"got {describe(x)}"
         )
     if isinstance(global_scale, (int, float)) and global_scale < 0:
         raise ValueError(f"global_scale must not be negative, got {global_scale}")

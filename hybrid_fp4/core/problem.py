@@ -11,8 +11,13 @@ ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 A_FORMATS = ("fp4", "fp16", "bf16")
 OPS = ("gemm", "dual_gemm", "grouped_gemm", "grouped_dual_gemm")
 
-MAX_DIMENSION = 1 << 30
-"""Bounds N, K and all rows together, so that kernels may index them with 32 bits."""
+# Within these, kernels may count rows, tiles and the bytes of a row with 32 bits.
+MAX_ROWS = 1 << 30
+"""Of `a`, and of the weights, over all matrices of a stack."""
+MAX_K = 1 << 20
+MAX_VALUES = 1 << 37
+"""In `a`, in the weights, and in the output."""
+MAX_BATCH = 1 << 20
 MAX_GROUPS = 4096
 
 

@@ -24,6 +24,7 @@ class Target(NamedTuple):
 
 
 CPU = Target(0, 0, 0)
+OLDEST_CAPABILITY = 80
 
 ARCHITECTURES = {
     target.arch: target
@@ -60,6 +61,20 @@ def target_of(device: torch.device) -> Target:
         card.multi_processor_count,
         card.shared_memory_per_block_optin,
         card.name,
+    )
+
+
+def missing_gpu(target: Target) -> str:
+    """Why no kernel runs on a target that is too old or no GPU, and what to do."""
+    if target.capability:
+        return f"{target.name} is {target.arch}: use a GPU of sm_{OLDEST_CAPABILITY} or later"
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA: install a CUDA build of torch"
+    if torch.cuda.is_available():
+        return "the tensors are not on an NVIDIA GPU: move them there with .to('cuda')"
+    return (
+        "torch finds no NVIDIA driver or GPU: install driver 580 or later, see that nvidia-smi "
+        "lists the GPU, and check CUDA_VISIBLE_DEVICES"
     )
 
 

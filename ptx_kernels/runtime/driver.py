@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cuda
 
+from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.words import call_words
@@ -40,6 +41,7 @@ class LoadedProgram:
     """A `Runner`. Calls share no mutable state, so threads and streams may overlap."""
 
     def __init__(self, program: Program, capability: int, device: torch.device) -> None:
+        _require_driver()
         _bind_context(device.index)
         self._device_index = device.index
         self._scratch_bytes = program.scratch_bytes
@@ -93,6 +95,16 @@ def _checked(status: Any, result: Any = None) -> Any:
     if status:
         raise RuntimeError(f"the CUDA driver reported {status.name}")
     return result
+
+
+def _require_driver() -> None:
+    """torch's CUDA 12 builds run on drivers that cannot load what NVRTC 13 compiles."""
+    version = _checked(*cuda.cuDriverGetVersion())
+    if version < 13000:
+        raise UnsupportedError(
+            f"the ptx back end needs CUDA 13, and the driver has {version // 1000}: "
+            "install driver 580 or later"
+        )
 
 
 def _bind_context(device_index: int) -> None:

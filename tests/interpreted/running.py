@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 import torch
+import triton
 
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.core.words import call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.packing import Packer
-from tests.ptxsim import EARLY, LATE, shuffled
+from tests.ptxsim import EARLY, LATE, Device, Rule, shuffled
 from tests.ptxsim.tensor_map import TiledMap
 
 
@@ -20,6 +21,19 @@ def with_schedules(pairs):
         pytest.param(kernel, case, schedule, id=f"{kernel.name}-{case}-{schedule}")
         for (kernel, case), schedule in zip(pairs, schedules, strict=False)
     ]
+
+
+def device_for(kernel, schedule=LATE):
+    """For an sm_100 kernel. Only Triton's get a rule relaxed."""
+    if kernel.backend == "ptx":
+        return Device(schedule)
+    # Triton orders its tcgen05 work by barriers alone, and emits neither of the ISA's fences.
+    tolerated = [Rule.THREAD_FENCE]
+    if kernel.decodes and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
+        # After a loop of no steps, 3.6 loads the fresh accumulator and then selects zeros. Fresh
+        # memory holds NaN here, so a value that was kept would show.
+        tolerated.append(Rule.UNINITIALIZED)
+    return Device(schedule, tolerated)
 
 
 def encoder_for(layout):

@@ -33,14 +33,6 @@ def every_tile():
         yield dataclasses.replace(tile, split=split), case
 
 
-def with_ordering_barriers(ptx):
-    """Split-K reuses the ring after a relaxed barrier, as all its reads have returned by then.
-
-    The interpreter keeps to the memory model, in which such a barrier orders nothing.
-    """
-    return ptx.replace("barrier.cluster.arrive.relaxed", "barrier.cluster.arrive")
-
-
 @pytest.mark.parametrize(
     ("kernel", "case", "schedule"),
     with_schedules(every_tile()),
@@ -50,7 +42,7 @@ def test_hopper_kernel(kernel, case, schedule):
     # Past an edge these kernels read whatever a stage holds, and discard the result. Fresh
     # shared memory holds NaN here, so a result that was kept would show.
     device = Device(schedule, tolerate=[Rule.UNINITIALIZED])
-    run(device, kernel, case.problem, SMALL_HOPPER, groups, with_ordering_barriers)
+    run(device, kernel, case.problem, SMALL_HOPPER, groups)
     assert_right(case.problem, groups)
 
 

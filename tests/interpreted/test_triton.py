@@ -7,7 +7,6 @@ software, so a wrong swizzle cannot cancel between writer and reader as it could
 import itertools
 
 import pytest
-import triton
 
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.problem import ACTIVATIONS
@@ -15,11 +14,9 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.triton_kernels.kernels import KERNELS
 from tests.helpers import assert_right
 from tests.interpreted.cases import dense, experts, listed
-from tests.interpreted.running import run, with_schedules
-from tests.ptxsim import Device, Rule
+from tests.interpreted.running import device_for, run, with_schedules
 
 B200 = ARCHITECTURES["sm_100"]
-TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def cases_for(kernel, turn):
@@ -52,13 +49,7 @@ def every_configuration():
 
 def check(kernel, case, schedule):
     groups = case.operands()
-    # Triton orders its tcgen05 work by barriers alone, and emits neither of the ISA's fences.
-    tolerated = [Rule.THREAD_FENCE]
-    if kernel.decodes and TRITON_VERSION < (3, 9):
-        # After a loop of no steps, 3.6 loads the fresh accumulator and then selects zeros. Fresh
-        # memory holds NaN here, so a value that was kept would show.
-        tolerated.append(Rule.UNINITIALIZED)
-    run(Device(schedule, tolerated), kernel, case.problem, B200, groups)
+    run(device_for(kernel, schedule), kernel, case.problem, B200, groups)
     assert_right(case.problem, groups)
     ptx = "".join(binary.ptx for binary in kernel.build(case.problem, B200))
     assert ("kind::mxf4nvf4" in ptx) != kernel.decodes

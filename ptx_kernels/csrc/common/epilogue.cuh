@@ -43,11 +43,18 @@ struct TileScales {
 
   // `gain` undoes a power of two that the main loop left in the sums.
   DEVICE float plain(float sum, float bias, float gain = 1.0f) const {
-    return fmaf(sum, a * b * gain, bias);
+    return scaled(sum, b, gain, bias);
   }
 
   DEVICE float gated(float gate, float up, float gain = 1.0f) const {
-    return activate<kActivation>(gate * (a * b * gain)) * (up * (a * b2 * gain));
+    return activate<kActivation>(scaled(gate, b, gain)) * scaled(up, b2, gain);
+  }
+
+ private:
+  // One scale after the other, since their product can underflow where the result does not.
+  DEVICE float scaled(float sum, float weights, float gain, float bias = -0.0f) const {
+    if constexpr (kAFormat == Format::fp4) return fmaf(sum * (a * gain), weights, bias);
+    return fmaf(sum, weights * gain, bias);
   }
 };
 

@@ -38,6 +38,12 @@ DEVICE void cluster_sync_relaxed() {
                    : "memory");
 }
 
+// Makes the next relaxed meeting order this block's accesses to its own shared memory, and no
+// others.
+DEVICE void release_own_shared_memory() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
 // The same place in the shared memory of another block.
 DEVICE uint32_t address_in_block(uint32_t address, uint32_t rank) {
   uint32_t mapped;

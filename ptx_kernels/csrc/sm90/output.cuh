@@ -151,6 +151,7 @@ DEVICE void write_split_sums(const Sums& sums, const Work& work, const OutputWri
   const uint32_t size = cluster_size(), rank = cluster_rank(), first_owner = warp % size;
   const uint32_t slots = shared.base + threadIdx.x * 16;
 
+  release_own_shared_memory();
   cluster_sync_relaxed();
   uint32_t owner = first_owner, slot = rank;
 #pragma unroll

@@ -99,7 +99,7 @@ def proxy_fence(op):
 
 @instruction("fence", "membar")
 def memory_fence(op):
-    op.ignore("mbarrier_init", "release", "acquire", "acq_rel", "sc")
+    op.ignore("mbarrier_init", "release", "acquire", "acq_rel", "sc", "sync_restrict::shared::cta")
     op.need("cta", "cluster", "gpu", "gl", "sys")
 
     def run(warp, lanes):

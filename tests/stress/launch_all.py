@@ -1,0 +1,44 @@
+"""Launches one share of this GPU's PTX kernels, for compute-sanitizer to watch."""
+
+import sys
+
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.core.cases import cases_for
+from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.target import default_device, target_of
+from hybrid_fp4.dispatch import registry
+from tests.layers import HIDDEN, random_experts, random_routing
+
+
+def kernels_and_cases(share, shares, every_case):
+    """Without `every_case`, the cases go round."""
+    target = target_of(default_device())
+    for index, kernel in list(enumerate(registry.kernels_for("ptx", target)))[share::shares]:
+        cases = list(cases_for(kernel, target))
+        if not every_case:
+            cases = cases[(index + index // 6) % len(cases) :][:1] if cases else []
+        yield from ((kernel, case) for case in cases)
+
+
+def main(share, shares, every_case):
+    device, on_device = default_device(), {}
+    for kernel, case in kernels_and_cases(share, shares, every_case):
+        if case not in on_device:
+            on_device[case] = [
+                Operands._make(None if value is None else value.to(device) for value in group)
+                for group in case.groups(torch.device("cpu"))
+            ]
+        kernel.load(case.problem, target_of(device), device)(on_device[case])
+    if not share:
+        for dtype in (torch.float16, torch.float32):
+            fp4.quantize(torch.randn(3, 130, 208, dtype=dtype).to(device))
+        routing = (tensor.to(device) for tensor in random_routing(70, "cpu"))
+        random_experts("fp4", device)(torch.randn(70, HIDDEN).half().to(device), *routing)
+    torch.cuda.synchronize()
+    print("launched")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

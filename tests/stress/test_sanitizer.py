@@ -1,0 +1,34 @@
+"""Every PTX kernel under compute-sanitizer, with each tensor in an allocation of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.gpu
+
+SHARES = 4
+OUR_KERNELS = "_gemm|expand|upload|quantize_tiles|find_maxima|spread|combine"
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
+def test_clean(tool, share):
+    sanitizer = shutil.which("compute-sanitizer")
+    assert sanitizer, "compute-sanitizer, which comes with the CUDA toolkit, must be on the PATH"
+    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}"]
+    # racecheck is the slowest by far, so it sees one case for each kernel.
+    program = ["-m", "tests.stress.launch_all", share, SHARES, int(tool != "racecheck")]
+    result = subprocess.run(
+        [sanitizer, *options, sys.executable, *map(str, program)],
+        cwd=ROOT,
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert "launched" in result.stdout, result.stdout[:6000] + result.stderr[-2000:]
+    assert result.returncode == 0, result.stdout[:6000]

@@ -1,0 +1,97 @@
+"""Each broken set-up gets one message that says what to do, and `auto` goes on."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4 import cli
+from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.core.memo import Memo
+from hybrid_fp4.core.samples import random_groups
+from hybrid_fp4.core.target import ARCHITECTURES, Target
+from hybrid_fp4.dispatch import runners
+from hybrid_fp4.ptx_kernels.runtime import compiler, driver
+from tests.helpers import assert_right, run_python
+
+
+@pytest.fixture
+def advice(monkeypatch):
+    """Runs two products with `auto` as if on a target, and returns the warnings."""
+    monkeypatch.setattr(runners, "_loaded", Memo(100))
+    monkeypatch.setattr(runners, "_warned", set())
+
+    def run(target):
+        monkeypatch.setattr(runners, "target_of", lambda device: target)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for problem in map(parse_shape, ("3x8x32", "5x8x64")):
+                groups = random_groups(problem, torch.device("cpu"))
+                runners.runner_for(problem, torch.device("cuda", 0), "auto")(groups)
+                assert_right(problem, groups)
+        return [str(warning.message) for warning in caught]
+
+    return run
+
+
+@pytest.fixture
+def no_triton(monkeypatch):
+    monkeypatch.delattr("hybrid_fp4.triton_kernels.programs", raising=False)
+    monkeypatch.setitem(sys.modules, "hybrid_fp4.triton_kernels.programs", None)
+
+
+def test_an_unsupported_gpu(advice):
+    (message,) = advice(Target(75, 40, 65536, "Tesla T4"))
+    assert "Tesla T4 is sm_75: use a GPU of sm_80 or later" in message
+
+
+def test_no_nvrtc_and_no_triton(advice, no_triton, monkeypatch, request):
+    def absent():
+        raise RuntimeError("no such library")
+
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", absent)
+    compiler.nvrtc_version.cache_clear()
+    request.addfinalizer(compiler.nvrtc_version.cache_clear)
+    first, second = advice(ARCHITECTURES["sm_90"])
+    assert "needs NVRTC: pip install" in first
+    assert "needs Triton: pip install" in second
+
+
+def test_an_old_driver(advice, no_triton, monkeypatch):
+    monkeypatch.setattr(driver.cuda, "cuDriverGetVersion", lambda: (0, 12080))
+    assert "the driver has 12: install driver 580" in advice(ARCHITECTURES["sm_90"])[0]
+
+
+@pytest.mark.parametrize(("cuda", "words"), [(None, "CUDA build of torch"), ("13.0", "nvidia-smi")])
+def test_no_driver(cuda, words, monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cli.main(["check"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_the_variable_as_people_type_it(monkeypatch):
+    monkeypatch.setenv("HYBRID_FP4_BACKEND", " Triton\r")
+    assert fp4.explain("gemm", 1, 8, 32, arch="sm_90").backend == "triton"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler_path", [None, "/bin/false"])
+def test_no_c_compiler(compiler_path, tmp_path):
+    script = f"""
+import os, shutil, torch, warnings, hybrid_fp4 as fp4
+os.environ.pop("CC", None)
+os.environ.update({{"CC": {compiler_path!r}}} if {compiler_path!r} else {{}})
+shutil.which = lambda *arguments: None
+x = torch.ones(2, 48, device="cuda").half()
+w = fp4.quantize(x)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert fp4.gemm(x, w).tolist() == [[48, 48]] * 2 and fp4.gemm(x[0], w).tolist() == [48, 48]
+print(*(warning.message for warning in caught if "hybrid_fp4" in str(warning.message)), sep="\\n")
+"""
+    (line,) = run_python("-c", script, TRITON_CACHE_DIR=tmp_path).splitlines()
+    assert "install gcc and python3-dev" in line
