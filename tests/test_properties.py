@@ -153,6 +153,6 @@ def test_every_legal_problem_gets_a_launch_that_fits(target, problem):
             for one in tensor_maps(launch.params):
                 assert_encodable(one)
 
-    # A 16-bit copy of the activations, and partial sums that fill the GPU a few times.
+    # A 16-bit copy of the activations, partial sums, and the groups' records.
     padded = sum(round_up(m, 8) * round_up(k, 128) for m, _, k in problem.shapes) * problem.batches
-    assert program.scratch_bytes <= 2 * padded + 2**27
+    assert program.scratch_bytes <= 2 * padded + 2**27 + 2**16

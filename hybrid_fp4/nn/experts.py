@@ -121,4 +121,5 @@ def _check_routing(
         )
     require_device("top_k_index", index.device, "the weights", gate.device)
     require_device("top_k_weights", weights.device, "the weights", gate.device)
-    arguments.check_sizes(math.prod(index.shape), *gate.shape[1:], gate.shape[0])
+    experts, n, k = gate.shape
+    arguments.check_sizes(math.prod(index.shape), n, k, experts)
