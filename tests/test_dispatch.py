@@ -150,3 +150,8 @@ def test_a_new_m_compiles_nothing_unless_the_tile_changes():
                 for p in problems
             }
             assert len(code) == 1, kernel.name
+
+
+def test_one_row_may_go_to_any_number_of_experts():
+    for experts in range(1, 130):
+        assert fp4.explain("grouped_gemm", 1, 8, 32, experts=experts, arch="sm_90").backend == "ptx"

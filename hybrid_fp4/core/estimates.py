@@ -62,7 +62,7 @@ def _typical_products(problem: Problem) -> list[tuple[int, int, int, int]]:
     if problem.form != "experts":
         return [(problem.count, *shape) for shape in problem.shapes]
     ((m, n, k),) = problem.shapes
-    in_use = math.ceil(problem.count * (1 - (1 - 1 / problem.count) ** m))
+    in_use = min(math.ceil(problem.count * (1 - (1 - 1 / problem.count) ** m)), m)
     mean = m / in_use
     deviation = math.sqrt(max(mean - 1, 0) * (1 - 1 / in_use))
     busier = ceil_div(in_use, 2), round(mean + deviation)
