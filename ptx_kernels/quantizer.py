@@ -17,10 +17,6 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struc
 _TILE_BLOCKS = 16
 _TILE_RUNS = 8
 _RUN_ROWS = 4
-_MIN_BLOCKS = 8
-_LOAD = "load"
-_REVERSED = 1
-_PER_SM = 1
 _PART_THREADS = 1024
 _FEWEST_PART_VALUES = 32768
 _CALL_WORDS = 6
@@ -36,17 +32,14 @@ def quantize(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
 
 def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Target) -> Program:
     count, rows, k = (1, *shape)[-3:]
-    parts = min(ceil_div(rows * k, _FEWEST_PART_VALUES), ceil_div(target.sms * _PER_SM, count))
+    parts = min(ceil_div(rows * k, _FEWEST_PART_VALUES), ceil_div(target.sms, count))
     call = Struct((*map(Word, range(_CALL_WORDS)), rows, k, parts))
     starts_early = target.capability >= 90
     defines = (
         ("X_FORMAT", x_format),
-        ("LOAD", _LOAD),
-        ("REVERSED", _REVERSED),
         ("FITS_GLOBAL_SCALE", int(fits_scale)),
         ("TILE_BLOCKS", _TILE_BLOCKS),
         ("TILE_RUNS", _TILE_RUNS),
-        ("MIN_BLOCKS", _MIN_BLOCKS // (2 if x_format == "fp32" else 1)),
     )
     lines = count * ceil_div(rows, ATOM_ROWS) * (ATOM_ROWS // _RUN_ROWS // _TILE_RUNS)
     tiles = Launch(
@@ -58,6 +51,6 @@ def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Targ
     )
     if not fits_scale:
         return Program((tiles,))
-    source = Source("quantize/find_maxima.cu", defines[:2])
+    source = Source("quantize/find_maxima.cu", defines[:1])
     maxima = Launch(source, count * parts, _PART_THREADS, call, starts_early=starts_early)
     return Program((maxima, tiles), scratch_bytes=count * parts * 4)

@@ -7,6 +7,7 @@ import pytest
 from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
+from hybrid_fp4.ptx_kernels.examples import example_programs
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 
 MMA_OF_FAMILY = {
@@ -39,3 +40,11 @@ def test_builds(kernel, sources, target):
         # Such as C7510, serialized wgmma, or C7508, an ignored register budget.
         assert not re.search(r"warning|\(C75\d\d\)", log), log
     assert re.search(MMA_OF_FAMILY[kernel.name.split("_")[0]], ptx)
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
+def test_the_quantizer_and_the_routing_kernels_build(target):
+    for source in {one.source for program in example_programs(target) for one in program.launches}:
+        ptx, log, _ = compile_source(source, target.capability)
+        assert " 0 bytes stack frame, 0 bytes spill stores" in log
+        assert not re.search(r"div\.(approx|full)", ptx)

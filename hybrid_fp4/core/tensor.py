@@ -112,10 +112,11 @@ class NVFP4Tensor:
 def uninitialized(x: torch.Tensor, global_scale: torch.Tensor | None) -> NVFP4Tensor:
     """Room for the quantized `x`, with one global scale per matrix unless that is given."""
     *stack, rows, k = x.shape
-    data = x.new_empty(*stack, rows, k // 2, dtype=torch.uint8)
-    scales = x.new_empty(*stack, blocked_size(rows, k // BLOCK), dtype=torch.float8_e4m3fn)
+    device, scale_bytes = x.device, blocked_size(rows, k // BLOCK)
+    data = torch.empty(*stack, rows, k // 2, dtype=torch.uint8, device=device)
+    scales = torch.empty(*stack, scale_bytes, dtype=torch.float8_e4m3fn, device=device)
     if global_scale is None:
-        global_scale = x.new_empty(stack, dtype=torch.float32)
+        global_scale = torch.empty(stack, dtype=torch.float32, device=device)
     return NVFP4Tensor(data, scales, global_scale)
 
 

@@ -39,14 +39,6 @@ class GlobalAddress {
                  : "memory");
   }
 
-  // For bytes whose neighbours other lanes read.
-  DEVICE void load_wide(uint32_t (&words)[4]) const {
-    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(bits_)
-                 : "memory");
-  }
-
   DEVICE uint32_t load_u16() const {
     uint32_t value;
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(value) : "l"(bits_) : "memory");

@@ -16,7 +16,7 @@ DEVICE float largest_finite_magnitude(const Vector (&vectors)[kLoadsInFlight]) {
   return largest;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2)
+extern "C" __global__ void __launch_bounds__(kThreads)
     find_maxima(const __grid_constant__ Call call) {
   __shared__ float of_warp[kWarpSize];
   const int64_t vectors = int64_t{call.rows} * (call.k / kVectorValues);
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int load = 0; load < kLoadsInFlight; ++load) {
       const int64_t at = first + load * kThreads;
-      GlobalAddress(x + (at < vectors ? at : first)).LOAD(loaded[load]);
+      GlobalAddress(x + (at < vectors ? at : first)).load(loaded[load]);
     }
     largest = fmaxf(largest, largest_finite_magnitude(loaded));
   }

@@ -27,13 +27,13 @@ DEVICE uint32_t transpose_bytes(uint32_t word) {
   return __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), threadIdx.x & 2 ? 0x3276 : 0x5410);
 }
 
-extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, MIN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, 1)
     quantize_tiles(const __grid_constant__ Call call) {
   constexpr uint32_t kBandTiles = kRowSpacing / kTileRuns;
   const uint32_t row_blocks = uint32_t(call.k) / kBlockValues;
   const uint32_t across = ceil_div(row_blocks, kTileBlocks), bands = ceil_div(call.rows, kAtomRows);
   // Last first, since the pass before has left the end in L2.
-  const uint32_t tile = FITS_GLOBAL_SCALE && REVERSED ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const uint32_t tile = FITS_GLOBAL_SCALE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const uint32_t line = tile / across, matrix = line / kBandTiles / bands;
   const uint32_t run = line % kBandTiles * kTileRuns + threadIdx.x / kTileBlocks;
   const uint32_t first_row = (line / kBandTiles - matrix * bands) * kAtomRows + run;
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, MIN_BLOCKS)
   for (int row = 0; row < kRunRows; ++row) {
     if (!is_inside(row)) continue;
 #pragma unroll
-    for (int at = 0; at < kBlockVectors; ++at) (sources[row] + at * 16).LOAD(vectors[row][at]);
+    for (int at = 0; at < kBlockVectors; ++at) (sources[row] + at * 16).load(vectors[row][at]);
   }
   const float global_scale = global_scale_of(call, matrix, first_row == 0 && column == 0);
 

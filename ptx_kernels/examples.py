@@ -1,0 +1,14 @@
+"""Examples of the launches around a product, which between them hold every variant's code."""
+
+from hybrid_fp4.core.formats import FLOAT_DTYPES
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels import quantizer, routing
+from hybrid_fp4.ptx_kernels.runtime.launch import Program
+
+
+def example_programs(target: Target) -> list[Program]:
+    programs = [routing.describe_spread(wide, 1, 1, 2, 1, target) for wide in (False, True)]
+    for name in FLOAT_DTYPES:
+        programs += [quantizer.describe(name, (1, 16), fits, target) for fits in (False, True)]
+        programs.append(routing.describe_combine(name, name, 1, 1, 2, target))
+    return programs
