@@ -31,6 +31,8 @@ from hybrid_fp4.core.target import (
 )
 from hybrid_fp4.dispatch import plan, probation, registry, self_check, tuning
 from hybrid_fp4.dispatch.building import build_all
+from hybrid_fp4.ptx_kernels.base import build_program
+from hybrid_fp4.ptx_kernels.examples import example_programs
 
 _SHAPE_SUITES = suites.SUITES | {"held-out": suites.HELD_OUT}
 _OTHER_SUITES = {"layers": layers.measure, "quantize": quantizing.measure, "host": host.measure}
@@ -142,9 +144,9 @@ def _tune(options: argparse.Namespace) -> None:
     except ValueError as error:
         raise ValueError(f"cannot add to {path}: {error}. Delete or move it.") from error
     ratios = []
-    for problem in tqdm(problems, leave=False, disable=None):
-        kernels = tuner.shortlist(problem, target, options.candidates)
-        build_all([(kernel, problem) for kernel in kernels], target)
+    shortlists = {one: tuner.shortlist(one, target, options.candidates) for one in problems}
+    build_all([(kernel, one) for one, kernels in shortlists.items() for kernel in kernels], target)
+    for problem, kernels in tqdm(shortlists.items(), leave=False, disable=None):
         times = tuner.time_kernels(problem, kernels, device)
         entry = tuner.table_entry(times)
         tuning.update_table(path, target.name, {tuning.key_of(problem): entry})
@@ -203,12 +205,18 @@ def _compile(options: argparse.Namespace) -> None:
     target = target_for_arch(options.arch)
     if not target.capability:
         raise ValueError("the CPU has no kernels to compile")
+    files = [
+        (f"{kernel.backend}/{kernel.name}-", binary)
+        for kernel, binary in _build_cases(registry.gpu_kernels(target), target)
+    ]
+    for program in example_programs(target):
+        files += [("ptx/", binary) for binary in build_program(program, target)]
     written = set()
-    for kernel, binary in _build_cases(registry.gpu_kernels(target), target):
+    for prefix, binary in files:
         # Kernels that differ only in their launch share a file, named for the first.
         if binary.name not in written:
             written.add(binary.name)
-            path = options.out / kernel.backend / f"{kernel.name}-{binary.name}.ptx"
+            path = options.out / f"{prefix}{binary.name}.ptx"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(binary.ptx)
     print(f"Wrote {len(written)} files under {options.out}")

@@ -268,7 +268,8 @@ def _expand_launch(
         threads=_EXPAND_WARPS * 32,
         params=builder.table(records),
         starts_early=True,
-        forgoes_l1=True,
+        # An SM must drain to move memory between L1 and shared, which would delay the product.
+        shared_percent=100,
     )
 
 

@@ -14,6 +14,7 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source, Struc
 
 _COMB_ROWS = 32
 _STEP_DEPTH = 128
+_RESERVED_BYTES = 1024  # Of shared memory, for each block.
 
 # Fitted to times measured on H200, in microseconds.
 _TIMES = SimpleNamespace(
@@ -102,6 +103,10 @@ class DirectKernel(PtxKernel):
             "WHOLE_STEPS": int(all(k % _STEP_DEPTH == 0 for _, _, k in problem.shapes)),
             "SHARED_BYTES": shared_bytes,
         }
+        # The tokens need L1. Room for no more blocks than there are also keeps them from crowding
+        # onto the SMs that the launch before frees first.
+        resident = min(self.blocks_per_sm, ceil_div(tiles, target.sms))
+        needed_bytes = resident * (shared_bytes + _RESERVED_BYTES)
         product = Launch(
             Source("sm90/direct/direct_gemm.cu", tuple(defines.items())),
             blocks=tiles,
@@ -109,6 +114,7 @@ class DirectKernel(PtxKernel):
             params=builder.table(records),
             shared_bytes=shared_bytes,
             starts_early=True,
+            shared_percent=ceil_div(100 * needed_bytes, target.shared_bytes + _RESERVED_BYTES),
         )
         return builder.finish(product)
 

@@ -48,7 +48,11 @@ class LoadedProgram:
         self._launches = [
             (
                 _load(
-                    launch.source, launch.shared_bytes, launch.forgoes_l1, capability, device.index
+                    launch.source,
+                    launch.shared_bytes,
+                    launch.shared_percent,
+                    capability,
+                    device.index,
                 ),
                 (launch.blocks, launch.threads, launch.shared_bytes, launch.cluster),
                 launch.starts_early,
@@ -121,7 +125,11 @@ def _primary_context(device_index: int) -> Any:
 
 @functools.cache
 def _load(
-    source: Source, shared_bytes: int, forgoes_l1: bool, capability: int, device_index: int
+    source: Source,
+    shared_bytes: int,
+    shared_percent: int | None,
+    capability: int,
+    device_index: int,
 ) -> Any:
     """Modules stay loaded, since a captured graph may point into one."""
     module = _checked(*cuda.cuModuleLoadData(compile_source(source, capability).cubin))
@@ -129,9 +137,9 @@ def _load(
     attributes = cuda.CUfunction_attribute
     limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(*cuda.cuFuncSetAttribute(function, limit, shared_bytes))
-    if forgoes_l1:
-        percent_shared = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        _checked(*cuda.cuFuncSetAttribute(function, percent_shared, 100))
+    if shared_percent is not None:
+        carve_out = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _checked(*cuda.cuFuncSetAttribute(function, carve_out, shared_percent))
     return function
 
 

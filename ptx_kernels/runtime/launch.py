@@ -60,8 +60,9 @@ class Launch:
     cluster: int = 1
     starts_early: bool = False
     """Programmatic dependent launch: the kernel orders itself with `griddepcontrol.wait`."""
-    forgoes_l1: bool = False
-    """An SM must drain to move memory between L1 and shared, which would delay a next launch."""
+    shared_percent: int | None = None
+    """How much of an SM's on-chip memory should be shared memory rather than L1. Left open, a
+    launch that starts early takes it as the launch before left it."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ offsets lie in memory, or a table of groups in global memory.
 
 import json
 import re
+import struct
 
 import pytest
 import sentryward
@@ -13,7 +14,7 @@ import sentryward
 from hybrid_fp4.core.words import call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.launch import TensorMap
-from hybrid_fp4.ptx_kernels.runtime.packing import _leaves
+from hybrid_fp4.ptx_kernels.runtime.packing import _lay_out
 from hybrid_fp4.ptx_kernels.sm100 import KERNELS, Tcgen05Kernel
 from tests.interpreted.cases import dense, listed
 from tests.interpreted.running import unedited
@@ -29,9 +30,16 @@ def adapted(ptx):
     return re.sub(r"(?<=[ |])p(?=[,;])", "%flag", ptx)
 
 
+def placed_leaves(params):
+    layout = _lay_out(params)
+    fields = re.finditer(r"\d*[qis]", layout.format)
+    offsets = (struct.calcsize("<" + layout.format[: field.start()]) for field in fields)
+    return zip(offsets, layout.leaves, strict=True)
+
+
 def kernel_input(launch, words):
     declarations, arguments, maps = [], [], []
-    for offset, leaf in _leaves(launch.params, 0):
+    for offset, leaf in placed_leaves(launch.params):
         place = {"parameter": 0, "offset": offset}
         if isinstance(leaf, TensorMap):
             place["object"] = f"word{leaf.base.index}"

@@ -9,6 +9,7 @@ from hybrid_fp4.core.cases import cases_for
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import registry
+from hybrid_fp4.ptx_kernels.runtime import compiler
 from tests.layers import HIDDEN, random_experts, random_routing
 
 
@@ -22,7 +23,17 @@ def kernels_and_cases(share, shares, every_case):
         yield from ((kernel, case) for case in cases)
 
 
-def main(share, shares, every_case):
+def let_every_lane_arrive():
+    """racecheck sees no order between the lane that arrives for a warp and the other 31."""
+    headers, name = compiler._headers(), "ptx/mbarrier.cuh"
+    assert "kWarpArrivals = 1;" in headers[name]
+    headers[name] = headers[name].replace("kWarpArrivals = 1;", "kWarpArrivals = 32;")
+
+
+def main(tool, share, shares):
+    every_case = tool != "racecheck"  # It is the slowest by far.
+    if tool == "racecheck":
+        let_every_lane_arrive()
     device, on_device = default_device(), {}
     for kernel, case in kernels_and_cases(share, shares, every_case):
         if case not in on_device:
@@ -31,6 +42,8 @@ def main(share, shares, every_case):
                 for group in case.groups(torch.device("cpu"))
             ]
         kernel.load(case.problem, target_of(device), device)(on_device[case])
+        torch.cuda.synchronize()
+        print(kernel.name, case.problem, flush=True)
     if not share:
         for dtype in (torch.float16, torch.float32):
             fp4.quantize(torch.randn(3, 130, 208, dtype=dtype).to(device))
@@ -41,4 +54,4 @@ def main(share, shares, every_case):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -21,8 +21,11 @@ def test_clean(tool, share):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer, which comes with the CUDA toolkit, must be on the PATH"
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}"]
-    # racecheck is the slowest by far, so it sees one case for each kernel.
-    program = ["-m", "tests.stress.launch_all", share, SHARES, int(tool != "racecheck")]
+    # cuda-bindings probes the driver for newer functions, which memcheck would count as errors.
+    options += (
+        ["--report-api-errors", "no"] if tool == "memcheck" else ["--num-cuda-barriers", "40"]
+    )
+    program = ["-m", "tests.stress.launch_all", tool, share, SHARES]
     result = subprocess.run(
         [sanitizer, *options, sys.executable, *map(str, program)],
         cwd=ROOT,
@@ -30,5 +33,5 @@ def test_clean(tool, share):
         capture_output=True,
         text=True,
     )
-    assert "launched" in result.stdout, result.stdout[:6000] + result.stderr[-2000:]
-    assert result.returncode == 0, result.stdout[:6000]
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "launched" in result.stdout

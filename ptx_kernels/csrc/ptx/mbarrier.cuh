@@ -17,6 +17,13 @@ DEVICE void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// One lane speaks for a warp that has just met. racecheck cannot follow that, so its runs set 32.
+constexpr int kWarpArrivals = 1;
+
+DEVICE void mbarrier_arrive_as_warp(uint32_t barrier) {
+  if (lane_index() < kWarpArrivals) mbarrier_arrive(barrier);
+}
+
 DEVICE void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

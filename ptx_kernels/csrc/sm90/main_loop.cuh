@@ -53,13 +53,12 @@ DEVICE void accumulate_with_wgmma(Sums& sums, const Work& work, const WeightRead
       multiply_narrowest(work.panels * kPanelTokens, sums, fragments[batch % 2], panels,
                          batch * kBatchWords);
       wgmma_wait<1>();
-      if (batch == 0 && step > work.step_begin && lane_index() == 0)
-        mbarrier_arrive(previous_empty);
+      if (batch == 0 && step > work.step_begin) mbarrier_arrive_as_warp(previous_empty);
     }
     previous_empty = shared.empty(ring.stage);
   }
   wgmma_wait<0>();
-  if (work.step_end > work.step_begin && lane_index() == 0) mbarrier_arrive(previous_empty);
+  if (work.step_end > work.step_begin) mbarrier_arrive_as_warp(previous_empty);
 #pragma unroll
   for (int index = 0; index < kSlabs * kTokens / 2; ++index) {
     pin_register(sums[index % kSlabs][index / kSlabs]);
@@ -84,7 +83,7 @@ DEVICE void accumulate_with_mma_sync(Sums& sums, const Work& work, const WeightR
                                              word / 2 * (kPanelBytes / 2));
     }
     __syncwarp();
-    if (lane_index() == 0) mbarrier_arrive(shared.empty(ring.stage));
+    mbarrier_arrive_as_warp(shared.empty(ring.stage));
 #pragma unroll
     for (int word = 0; word < 4; word += kBatchWords) {
       Fragments fragments;

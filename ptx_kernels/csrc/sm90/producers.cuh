@@ -178,7 +178,7 @@ DEVICE void make_panels(const Table& table, Shared shared, uint32_t turn) {
       }
       turn -= panels;
       __syncwarp();
-      if (lane_index() == 0) mbarrier_arrive(shared.full(ring.stage));
+      mbarrier_arrive_as_warp(shared.full(ring.stage));
     }
   }
 }

@@ -28,8 +28,8 @@ DEVICE void consume(const Table& table, Shared shared, int warp) {
 DEVICE void set_up(const Table& table, Shared shared, int warp) {
   if (warp == 0) {
     for (int stage = lane_index(); stage < kStages; stage += kWarpSize) {
-      mbarrier_init(shared.full(stage), 1 + (kExpands ? kExpandingWarps : 1));
-      mbarrier_init(shared.empty(stage), kConsumerWarps);
+      mbarrier_init(shared.full(stage), 1 + (kExpands ? kExpandingWarps * kWarpArrivals : 1));
+      mbarrier_init(shared.empty(stage), kConsumerWarps * kWarpArrivals);
       mbarrier_init(shared.raw(stage), 1);
     }
     fence_mbarrier_init();

@@ -39,24 +39,20 @@ class MainLoop {
   }
 
  private:
-  // A vector of tokens is replaced once it is used. Of the four that 16-bit tokens take, two are
-  // held: one from each 32-byte sector, so that the other two are found in L1.
+  // A vector of tokens is replaced once it is used. 16-bit tokens take four, of which two are held.
   static constexpr bool kTokensRoll = kLoadsAhead || !kPackedTokens;
   static constexpr int kHeldVectors = kPackedTokens ? 1 : 2;
-  static DEVICE constexpr int word_at(int turn) {
-    return kPackedTokens ? turn : turn % 2 * 2 + turn / 2;
-  }
 
   DEVICE void load_first_tokens() {
 #pragma unroll
-    for (int turn = 0; turn < kHeldVectors; ++turn) token_cursor_.load(tokens_, word_at(turn));
+    for (int at = 0; at < kHeldVectors; ++at) token_cursor_.load(tokens_, at);
   }
 
-  DEVICE void replace_tokens(int turn) {
-    const int wanted = turn + kHeldVectors;
+  DEVICE void replace_tokens(int used) {
+    const int wanted = used + kHeldVectors;
     if (wanted == kTokenVectors) token_cursor_.advance(stride());
-    if (kTokensRoll && turn < kTokenVectors) {
-      token_cursor_.load(tokens_, word_at(wanted % kTokenVectors));
+    if (kTokensRoll && used < kTokenVectors) {
+      token_cursor_.load(tokens_, wanted % kTokenVectors);
     }
   }
 
@@ -87,14 +83,13 @@ class MainLoop {
     }
     const Tokens at_start = tokens_;
 #pragma unroll
-    for (int turn = 0; turn < 4; ++turn) {
-      const int word = word_at(turn);
+    for (int word = 0; word < 4; ++word) {
       uint32_t token_pairs[kPanels][4];
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         pair_tokens(token_pairs[panel], kPackedTokens ? at_start : tokens_, panel, word, inside);
       }
-      replace_tokens(turn);
+      replace_tokens(word);
 #pragma unroll
       for (int run = 0; run < kCombs * 4; run += 2) {
         uint32_t pairs[2][4];
