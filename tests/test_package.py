@@ -79,7 +79,7 @@ import hybrid_fp4
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch.plan import choose
-problem, target = parse_shape("512x512x512"), ARCHITECTURES["sm_90"]
+problem, target = parse_shape("2048x2048x512"), ARCHITECTURES["sm_90"]
 assert "wgmma" in choose(problem, target, "ptx").kernel.build(problem, target)[-1].ptx
 print(hybrid_fp4.__file__)
 """

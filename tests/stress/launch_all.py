@@ -5,7 +5,7 @@ import sys
 import torch
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.core.cases import cases_for
+from hybrid_fp4.core.cases import Case, cases_for
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import registry
@@ -13,14 +13,23 @@ from hybrid_fp4.ptx_kernels.runtime import compiler
 from tests.layers import HIDDEN, random_experts, random_routing
 
 
-def kernels_and_cases(share, shares, every_case):
-    """Without `every_case`, the cases go round."""
+def kernels_and_cases(tool, share, shares):
     target = target_of(default_device())
     for index, kernel in list(enumerate(registry.kernels_for("ptx", target)))[share::shares]:
         cases = list(cases_for(kernel, target))
-        if not every_case:
-            cases = cases[(index + index // 6) % len(cases) :][:1] if cases else []
+        if tool != "memcheck":
+            cases = list(map(with_fewer_tiles, cases))
+        if tool == "racecheck" and cases:
+            # It is the slowest by far, so the cases go round.
+            cases = [cases[(index + index // 6) % len(cases)]]
         yield from ((kernel, case) for case in cases)
+
+
+def with_fewer_tiles(case):
+    """These tools keep state for every block. K stays, so that the ring still wraps."""
+    shapes = tuple((min(m, 40), min(n, 136), k) for m, n, k in case.problem.shapes)
+    ends = case.ends and tuple(end // 9 for end in case.ends)
+    return Case(case.problem._replace(shapes=shapes), ends)
 
 
 def let_every_lane_arrive():
@@ -31,11 +40,10 @@ def let_every_lane_arrive():
 
 
 def main(tool, share, shares):
-    every_case = tool != "racecheck"  # It is the slowest by far.
     if tool == "racecheck":
         let_every_lane_arrive()
     device, on_device = default_device(), {}
-    for kernel, case in kernels_and_cases(share, shares, every_case):
+    for kernel, case in kernels_and_cases(tool, share, shares):
         if case not in on_device:
             on_device[case] = [
                 Operands._make(None if value is None else value.to(device) for value in group)

@@ -143,6 +143,14 @@ DEVICE void write_whole_sums(const Sums& sums, const Work& work, const OutputWri
   }
 }
 
+// For warps with no sums. They could simply exit, but compute-sanitizer would lose track of them.
+DEVICE void attend_split_barriers() {
+  if (cluster_size() == 1) return;
+  release_own_shared_memory();
+  cluster_sync_relaxed();
+  cluster_sync_relaxed();
+}
+
 // Each warp's panels are dealt out among the blocks. A block sends its partial sums into the
 // owner's ring, which is idle by now, and the owner adds them in rank order: always the same bits.
 DEVICE void write_split_sums(const Sums& sums, const Work& work, const OutputWriter& writer,

@@ -23,6 +23,7 @@ DEVICE void consume(const Table& table, Shared shared, int warp) {
     if (cluster_size() > 1) return write_split_sums(sums, work, writer, warp, shared);
     write_whole_sums(sums, work, writer);
   }
+  attend_split_barriers();
 }
 
 DEVICE void set_up(const Table& table, Shared shared, int warp) {
@@ -64,5 +65,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     } else if (role == 1) {
       load_panels(table, shared);
     }
+    attend_split_barriers();
   }
 }
