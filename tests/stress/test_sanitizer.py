@@ -21,10 +21,12 @@ def test_clean(tool, share):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer, which comes with the CUDA toolkit, must be on the PATH"
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}"]
-    # cuda-bindings probes the driver for newer functions, which memcheck would count as errors.
-    options += (
-        ["--report-api-errors", "no"] if tool == "memcheck" else ["--num-cuda-barriers", "40"]
-    )
+    if tool == "memcheck":
+        # cuda-bindings probes the driver for newer functions, which would count as errors.
+        options += ["--report-api-errors", "no"]
+    else:
+        # A whole cluster's. The tool would go by the first kernel that it sees.
+        options += ["--num-cuda-barriers", "320"]
     program = ["-m", "tests.stress.launch_all", tool, share, SHARES]
     result = subprocess.run(
         [sanitizer, *options, sys.executable, *map(str, program)],
@@ -35,3 +37,4 @@ def test_clean(tool, share):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "launched" in result.stdout
+    assert "Warning" not in result.stdout, result.stdout
