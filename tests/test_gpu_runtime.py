@@ -10,6 +10,7 @@ from hybrid_fp4.bench.suites import SUITES, parse_shape
 from hybrid_fp4.core.formats import decode_e2m1
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.samples import random_groups
+from hybrid_fp4.core.tensor import tensors_of
 from tests.helpers import assert_right, captured
 
 EVERY_FORM = [
@@ -21,12 +22,8 @@ EVERY_FORM = [
 ]
 
 
-def tensors_of(group):
-    for value in group:
-        if isinstance(value, fp4.NVFP4Tensor):
-            yield from (value.data, value.scales, value.global_scale)
-        elif value is not None:
-            yield value
+def all_tensors(group):
+    return [tensor for value in group if value is not None for tensor in tensors_of(value)]
 
 
 @pytest.mark.parametrize("shape", [shape for shapes in SUITES.values() for shape in shapes])
@@ -43,7 +40,7 @@ def test_a_graph_follows_changes_in_place(gpu_backend, shape):
     for seed in (1, 2):
         fresh = random_groups(problem, gpu_backend.device, seed=seed)
         for old, new in zip(groups, fresh, strict=True):
-            for destination, source in zip(tensors_of(old), tensors_of(new), strict=True):
+            for destination, source in zip(all_tensors(old), all_tensors(new), strict=True):
                 destination.copy_(source)
         graph.replay()
         assert_right(problem, groups)

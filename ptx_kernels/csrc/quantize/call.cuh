@@ -5,8 +5,7 @@
 #include "ptx/control.cuh"
 
 constexpr Format kFormat = Format::X_FORMAT;
-constexpr int kValueBytes = kFormat == Format::fp32 ? 4 : 2;
-constexpr int kVectorValues = 16 / kValueBytes;
+constexpr int kVectorValues = kVectorValuesOf<kFormat>;
 
 struct Call {
   float* maxima;  // [matrix][part]: the largest finite magnitude of each part of a matrix.
