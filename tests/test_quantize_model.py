@@ -47,6 +47,24 @@ def test_a_model_converts_saves_and_loads(kind, options, fused, tmp_path):
     assert relative_error(logits(model), logits(export.decoded_model(tmp_path / "plain"))) < 4e-3
 
 
+@pytest.mark.filterwarnings("ignore:quantize_model left alone")
+@pytest.mark.parametrize("kind", ["gpt_neox", "granitemoe", "phimoe"])
+@pytest.mark.parametrize("old_names", [True, False])
+def test_tensors_that_transformers_has_renamed(kind, old_names, tmp_path):
+    model = fp4.quantize_model(tiny_model(kind, num_local_experts=4))
+    model.save_pretrained(tmp_path, save_original_format=old_names)
+    assert (set(Export(tmp_path).tensors) != set(model.state_dict())) == old_names
+    assert torch.equal(logits(fp4.load_model(tmp_path, device="cpu")), logits(model))
+
+
+def test_a_tensor_under_both_of_its_names_is_refused(tmp_path):
+    fp4.quantize_model(tiny_model("gpt_neox")).save_pretrained(tmp_path)
+    export = Export(tmp_path)
+    export.tensors["lm_head.weight"] = -export.tensors["embed_out.weight"]
+    with pytest.raises(ValueError, match=r"lm_head\.weight twice"):
+        fp4.load_model(export.save(tmp_path))
+
+
 def test_a_whole_model_compiles():
     model = fp4.quantize_model(tiny_model("llama"), activations="fp4")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

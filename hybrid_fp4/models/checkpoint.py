@@ -1,7 +1,7 @@
 """A checkpoint's tensors under a model's names, with both exporters' conventions made one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -11,7 +11,6 @@ from hybrid_fp4.models.files import Shards
 from hybrid_fp4.models.scheme import Scheme
 from hybrid_fp4.nn import stored
 
-_MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _FUSED_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj")
 _PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
 # The key-value cache stays in 16 bits and needs no scales. Rotary frequencies are computed.
@@ -21,10 +20,9 @@ _NEEDLESS = (r"\.[kv]_scale$", r"\.rotary_emb\.inv_freq$")
 class Checkpoint:
     """Tensors are claimed first and read later, so that most faults show before any reading."""
 
-    def __init__(self, shards: Shards, scheme: Scheme, model: torch.nn.Module) -> None:
-        self._shards, self._scheme = shards, scheme
-        keeps_old_name = any("block_sparse_moe" in name for name, _ in model.named_modules())
-        self._keys = {_model_name(key, keeps_old_name): key for key in shards}
+    def __init__(self, shards: Shards, scheme: Scheme, keys: Mapping[str, str]) -> None:
+        """`keys` leads from the model's names to those in `shards`."""
+        self._shards, self._scheme, self._keys = shards, scheme, keys
         self._unclaimed = dict(self._keys)
         for key in filter(_FUSED_EXPERTS.search, shards):
             if (kind := shards.type_of(key)) not in _PLAIN_TYPES:
@@ -112,12 +110,6 @@ class Checkpoint:
             stored_as = holders.get(layer, name).rpartition(".")[0]
             raise ValueError(f"the checkpoint lacks {stored_as}.{part}")
         self._unclaimed.pop(name, None)
-
-
-def _model_name(key: str, keeps_old_name: bool) -> str:
-    if not keeps_old_name:
-        key = key.replace(".block_sparse_moe.", ".mlp.")
-    return re.sub(r"(\.experts\.\d+\.)(w[123])(?=\.)", lambda m: m[1] + _MIXTRAL_NAMES[m[2]], key)
 
 
 def _unsupported_type(key: str | None, kind: str) -> UnsupportedError:

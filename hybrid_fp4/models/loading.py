@@ -38,7 +38,7 @@ def load_model(
     device = default_device() if device is None else torch.empty(0, device=device).device
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("load_model needs transformers: pip install 'transformers>=5.17,<6'")
-    from hybrid_fp4.models import skeleton
+    from hybrid_fp4.models import naming, skeleton
 
     # The configs come first, so that what they rule out is not downloaded.
     folder = files.locate(path_or_hub_name, _CONFIG_FILES, revision)
@@ -48,7 +48,8 @@ def load_model(
     folder = files.locate(path_or_hub_name, _CONFIG_FILES + _TENSOR_FILES, revision)
 
     with contextlib.ExitStack() as stack:
-        checkpoint = Checkpoint(files.Shards(folder, stack), scheme, model)
+        shards = files.Shards(folder, stack)
+        checkpoint = Checkpoint(shards, scheme, naming.keys_by_model_name(shards, model))
         if activations == "fp4" and not checkpoint.has_input_scales:
             raise UnsupportedError(
                 f"activations='fp4' needs input scales, and {path_or_hub_name} is weight-only; "
