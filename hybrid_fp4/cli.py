@@ -7,7 +7,7 @@ import importlib.util
 import platform
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -109,27 +109,42 @@ def _bench(options: argparse.Namespace) -> None:
         _require_gpu("bench")
     for path in filter(None, (options.json, options.markdown, options.plot)):
         path.parent.mkdir(parents=True, exist_ok=True)
-    rows = []
-    progress = tqdm(_problems(options, has_gpu=bool(gpu)), leave=False, disable=None)
-    for suite, problem in progress:
-        progress.set_description(str(problem))
-        if gpu:
-            rows.append(measure.measure_on_gpu(suite, problem, device))
-        else:
-            rows.append(measure.measure_on_cpu(suite, problem))
-    if gpu:
-        for name in options.suite or (() if options.shape else _OTHER_SUITES):
-            rows += _OTHER_SUITES[name](device) if name in _OTHER_SUITES else ()
-    report = Report(gpu, options.activations, _versions("torch", "triton", "humming-kernels"), rows)
-    print(report.text("simple"), end="")
+    report = Report(gpu, options.activations, _versions("torch", "triton", "humming-kernels"), [])
+    try:
+        # A run that fails or is killed keeps the suites that it finished.
+        for rows in _measured_suites(options, device):
+            report.rows += rows
+            if options.json:
+                options.json.write_text(report.json())
+            if options.markdown:
+                options.markdown.write_text(report.text("github"))
+    finally:
+        if report.rows:
+            print(report.text("simple"), end="")
     if not gpu:
         print(f"hybrid-fp4: {missing_gpu(target_of(device))}", file=sys.stderr)
-    if options.json:
-        options.json.write_text(report.json())
-    if options.markdown:
-        options.markdown.write_text(report.text("github"))
     if options.plot:
         report.plot(options.plot)
+
+
+def _measured_suites(
+    options: argparse.Namespace, device: torch.device
+) -> Iterator[list[measure.Row]]:
+    has_gpu = bool(target_of(device).name)
+    problems = _problems(options, has_gpu)
+    if has_gpu:
+        measure.build_ahead([problem for _, problem in problems], target_of(device))
+    for suite in dict.fromkeys(suite for suite, _ in problems):
+        own = [problem for name, problem in problems if name == suite]
+        yield [
+            measure.measure_on_gpu(suite, problem, device)
+            if has_gpu
+            else measure.measure_on_cpu(suite, problem)
+            for problem in tqdm(own, suite, leave=False, disable=None)
+        ]
+    for name in options.suite or (() if options.shape else _OTHER_SUITES):
+        if has_gpu and name in _OTHER_SUITES:
+            yield list(_OTHER_SUITES[name](device))
 
 
 def _tune(options: argparse.Namespace) -> None:

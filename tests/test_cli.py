@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hybrid_fp4 import cli
+from hybrid_fp4.bench import measure
 from hybrid_fp4.bench.measure import Row
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.bench.suites import SUITES, parse_shape
@@ -36,6 +37,28 @@ def test_bench_takes_custom_shapes(no_gpu, capsys):
         ["gemm", "3x8x32"],
         ["dual_gemm", "2x8x48"],
     ]
+
+
+def test_a_bench_that_fails_keeps_its_finished_suites(monkeypatch, capsys, tmp_path):
+    def measure_on_gpu(suite, problem, _):
+        if problem == parse_shape(SUITES["dual"][1]):
+            raise measure.WrongResultError("a wrong number")
+        return Row(suite, str(problem), 0, {"auto": 1, "cuBLAS": 2})
+
+    built, path = [], tmp_path / "bench.json"
+    monkeypatch.setattr(cli, "target_of", lambda _: ARCHITECTURES["sm_90"]._replace(name="Card"))
+    monkeypatch.setattr(measure, "measure_on_gpu", measure_on_gpu)
+    monkeypatch.setattr(measure, "build_all", lambda work, _: built.extend(work))
+    assert cli.main(["bench", "--suite", "gemm", "dual", "--json", str(path)]) == 1
+    assert json.loads(path.read_text())["speedups"] == {"gemm": pytest.approx(2)}
+    printed = capsys.readouterr()
+    assert "geometric mean" in printed.out
+    assert "a wrong number" in printed.err
+    assert {(kernel.backend, problem) for kernel, problem in built} == {
+        (backend, parse_shape(shape))
+        for backend in registry.GPU_BACKENDS
+        for shape in SUITES["gemm"] + SUITES["dual"]
+    }
 
 
 @pytest.mark.parametrize(

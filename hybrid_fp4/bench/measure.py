@@ -1,6 +1,8 @@
 """One row of the benchmark: check every contender against float64, then time it."""
 
+import contextlib
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,7 +14,9 @@ from hybrid_fp4.bench.workload import Contender, Workload
 from hybrid_fp4.core import accuracy
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import ARCHITECTURES, target_of
+from hybrid_fp4.core.target import ARCHITECTURES, Target, target_of
+from hybrid_fp4.dispatch import registry
+from hybrid_fp4.dispatch.building import build_all
 from hybrid_fp4.dispatch.plan import choose, resolve_backend
 
 OURS = ("triton", "ptx", "auto")
@@ -44,6 +48,18 @@ class Row:
         """Of `auto` over the fastest peer."""
         peers = [self.microseconds[name] for name in PEERS if name in self.microseconds]
         return min(peers) / self.microseconds["auto"] if peers else None
+
+
+def build_ahead(problems: Sequence[Problem], target: Target) -> None:
+    """Compiles on every core what the rows would compile one by one."""
+    work = []
+    for problem in problems:
+        for backend in registry.GPU_BACKENDS:
+            with contextlib.suppress(UnsupportedError):
+                work.append((choose(problem, target, backend).kernel, problem))
+    # A kernel that does not compile is reported by its row.
+    with contextlib.suppress(Exception):
+        build_all(work, target)
 
 
 def measure_on_gpu(suite: str, problem: Problem, device: torch.device) -> Row:
