@@ -5,6 +5,7 @@ The package ships some. `hybrid-fp4 tune` writes the user's own, whose entries w
 
 import functools
 import json
+import math
 import re
 import warnings
 from pathlib import Path
@@ -71,7 +72,9 @@ def update_table(path: Path, gpu: str, entries: Entries) -> None:
 
 
 def _is_entry(times: object) -> bool:
-    return isinstance(times, dict) and all(isinstance(t, int | float) for t in times.values())
+    return isinstance(times, dict) and all(
+        isinstance(time, int | float) and 0 <= time < math.inf for time in times.values()
+    )
 
 
 def _file_name(gpu: str) -> str:

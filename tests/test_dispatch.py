@@ -93,6 +93,8 @@ def test_forced_comes_before_the_table_and_the_table_before_the_heuristic(table_
         "[]",
         '{"version": 2, "entries": {}}',
         '{"version": 1, "entries": {"x": 3}}',
+        '{"version": 1, "entries": {"x": {"y": NaN}}}',
+        '{"version": 1, "entries": {"x": {"y": -1}}}',
     ],
 )
 def test_a_damaged_table_is_ignored_with_one_warning(table_path, content):
