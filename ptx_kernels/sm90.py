@@ -161,8 +161,8 @@ class HopperKernel(PtxKernel):
         return builder.finish(*launches, product)
 
     def _tiles(self, problem: Problem, index: int) -> int:
-        token_tiles = problem.token_tiles(index, self.tokens, 1 if self.expands else _PANEL_TOKENS)
-        return token_tiles * ceil_div(problem.shapes[index][1], self.columns(problem))
+        alignment = 1 if self.expands else _PANEL_TOKENS
+        return problem.tiles(index, self.tokens, self.columns(problem), alignment)
 
     def _length(self, problem: Problem, index: int) -> int:
         """In proportion to the time of one of the group's tiles."""

@@ -68,7 +68,7 @@ class TritonKernel:
             return "the tile does not fit in tensor memory"
         if self._stages(problem, target) < 2:
             return "the tile does not fit in shared memory"
-        if self.split > 1 and self._partial_bytes(problem) > _MOST_PARTIAL_BYTES:
+        if self.split > 1 and self._spec(problem).partial_bytes(problem) > _MOST_PARTIAL_BYTES:
             return "the partial sums would take too much memory"
         return None
 
@@ -121,13 +121,6 @@ class TritonKernel:
 
     def _columns(self, problem: Problem) -> int:
         return self.weight_rows // (1 + problem.dual)
-
-    def _partial_bytes(self, problem: Problem) -> int:
-        tiles = sum(
-            problem.token_tiles(index, self.tokens) * ceil_div(n, self._columns(problem))
-            for index, (_, n, _) in enumerate(problem.shapes)
-        )
-        return tiles * self.split * self.tokens * self.weight_rows * 4
 
     def _stages(self, problem: Problem, target: Target) -> int:
         packed_row_bytes = self._depth // 2 + self._depth // 16

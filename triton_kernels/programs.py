@@ -21,19 +21,14 @@ def describe(
 ) -> Program:
     spec = dataclasses.replace(spec, use_assembly=not is_interpreted())
     layout = ScratchLayout()
-    tile_counts = [
-        problem.token_tiles(index, spec.tokens) * ceil_div(n, spec.columns)
-        for index, (_, n, _) in enumerate(problem.shapes)
-    ]
-    tile_bytes = spec.tokens * spec.weight_rows * 4
-    partials = layout.reserve(sum(tile_counts) * spec.split * tile_bytes if spec.split > 1 else 0)
+    partials = layout.reserve(spec.partial_bytes(problem))
 
     records: list[Call] = []
     tiles = expansions = 0
     for index, (m, n, k) in enumerate(problem.shapes):
         padded_k = round_up(k, spec.depth)
         expanded = layout.reserve(problem.batches * m * padded_k * 2 if decodes else 0)
-        tiles += tile_counts[index]
+        tiles += problem.tiles(index, spec.tokens, spec.columns)
         token_tiles = problem.batches * ceil_div(m, decode.EXPAND_TOKENS.value)
         expansions += token_tiles * padded_k // spec.depth
         words = (operand(index, field) for field in Field)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from hybrid_fp4.core.problem import Problem
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -26,3 +28,11 @@ class Spec:
     n_multiple: int = 1
     use_assembly: bool = True
     """False in Triton's interpreter, which has none."""
+
+    def partial_bytes(self, problem: Problem) -> int:
+        """Of split-K's sums, in fp32."""
+        if self.split == 1:
+            return 0
+        groups = range(len(problem.shapes))
+        tiles = sum(problem.tiles(group, self.tokens, self.columns) for group in groups)
+        return tiles * self.split * self.tokens * self.weight_rows * 4

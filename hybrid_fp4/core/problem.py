@@ -73,6 +73,10 @@ class Problem(NamedTuple):
             return self.count * ceil_div(m, tokens)
         return (m + min(self.count + 1, m) * (alignment + tokens - 2)) // tokens
 
+    def tiles(self, group: int, tokens: int, columns: int, alignment: int = 1) -> int:
+        """Tiles of `tokens` by `columns` that cover a group's output, as in `token_tiles`."""
+        return self.token_tiles(group, tokens, alignment) * ceil_div(self.shapes[group][1], columns)
+
     def __str__(self) -> str:
         """The op and sizes, such as `gemm 128x7168x2048` or `grouped_gemm [8,24]x512x256`."""
         sizes = "x".join(
