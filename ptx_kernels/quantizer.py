@@ -34,7 +34,7 @@ def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Targ
     count, rows, k = (1, *shape)[-3:]
     parts = min(ceil_div(rows * k, _FEWEST_PART_VALUES), ceil_div(target.sms, count))
     call = Struct((*map(Word, range(_CALL_WORDS)), rows, k, parts))
-    starts_early = target.capability >= 90
+    starts_early = target.has_dependent_launch
     defines = (
         ("X_FORMAT", x_format),
         ("FITS_GLOBAL_SCALE", int(fits_scale)),

@@ -46,7 +46,7 @@ def describe_spread(
         threads=_SPREAD_WARPS * 32,
         params=Struct((*map(Word, range(1, 6)), picks, top_k, row_vectors, experts, share)),
         shared_bytes=2 * (experts + 1) * 4,
-        starts_early=target.capability >= 90,
+        starts_early=target.has_dependent_launch,
     )
     return Program((launch,))
 
@@ -64,6 +64,6 @@ def describe_combine(
         blocks=tokens * ceil_div(row_vectors, _COMBINE_THREADS),
         threads=_COMBINE_THREADS,
         params=Struct((*map(Word, range(1, 5)), top_k, row_vectors)),
-        starts_early=target.capability >= 90,
+        starts_early=target.has_dependent_launch,
     )
     return Program((launch,))

@@ -22,6 +22,10 @@ class Target(NamedTuple):
     def has_fp4_cores(self) -> bool:
         return self.capability in (100, 103, 120)
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
 
 CPU = Target(0, 0, 0)
 OLDEST_CAPABILITY = 80

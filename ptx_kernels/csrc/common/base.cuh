@@ -25,6 +25,16 @@ DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the value is the same across the warp.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
+// The sum over this lane and all lower ones.
+DEVICE int running_sum_in_warp(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -100,13 +100,7 @@ class Schedule {
 
     const int span = lane_begin_ < lane_end_ ? lane_end_ - aligned(lane_begin_) : 0;
     const int tiles = ceil_div(span, kTokens) * column_tiles(group.n);
-    int running = tiles;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, running, distance);
-      if (lane >= distance) running += earlier;
-    }
-    lane_tile_end_ = tiles_before + running;
+    lane_tile_end_ = tiles_before + running_sum_in_warp(tiles);
     lane_tile_begin_ = lane_tile_end_ - tiles;
   }
 

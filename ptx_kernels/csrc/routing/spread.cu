@@ -27,13 +27,7 @@ DEVICE void add_starts(const Call& call, const int* counts, int* cursors) {
   int before = 0;
   for (int first = 0; first <= call.experts; first += kWarpSize) {
     const int key = first + lane_index(), count = key <= call.experts ? counts[key] : 0;
-    int end = count;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane_index() >= distance) end += lower;
-    }
-    end += before;
+    const int end = running_sum_in_warp(count) + before;
     if (key <= call.experts) cursors[key] += end - count;
     if (key < call.experts && blockIdx.x == 0) call.ends[key] = end;
     before = __shfl_sync(kAllLanes, end, kWarpSize - 1);
