@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
+import itertools
 import platform
 import statistics
 import sys
@@ -133,9 +134,8 @@ def _measured_suites(
     has_gpu = bool(target_of(device).name)
     problems = _problems(options, has_gpu)
     if has_gpu:
-        measure.build_ahead([problem for _, problem in problems], target_of(device))
-    for suite in dict.fromkeys(suite for suite, _ in problems):
-        own = [problem for name, problem in problems if name == suite]
+        measure.build_ahead([*itertools.chain(*problems.values())], target_of(device))
+    for suite, own in problems.items():
         yield [
             measure.measure_on_gpu(suite, problem, device)
             if has_gpu
@@ -151,7 +151,7 @@ def _tune(options: argparse.Namespace) -> None:
     """Time the candidate kernels on this GPU, and save the fastest for the dispatcher."""
     if options.candidates < 1:
         raise ValueError(f"--candidates must be at least 1, got {options.candidates}")
-    problems = dict.fromkeys(problem for _, problem in _problems(options, has_gpu=True))
+    problems = dict.fromkeys(itertools.chain(*_problems(options, has_gpu=True).values()))
     device, target = _require_gpu("tune")
     path = options.out or tuning.user_table_path(target.name)
     try:
@@ -242,18 +242,16 @@ def _build_cases(kernels: Sequence[Kernel], target: Target) -> list[tuple[Kernel
     return build_all(work, target)
 
 
-def _problems(options: argparse.Namespace, has_gpu: bool) -> list[tuple[str, Problem]]:
+def _problems(options: argparse.Namespace, has_gpu: bool) -> dict[str, list[Problem]]:
+    """By suite."""
     chosen = {"custom": options.shape} if options.shape else {}
     if options.suite or not options.shape:
-        names = options.suite or suites.SUITES
-        chosen |= (
-            {name: _SHAPE_SUITES.get(name, []) for name in names} if has_gpu else suites.CPU_SUITES
-        )
-    return [
-        (suite, suites.parse_shape(shape, options.activations))
+        names = [name for name in options.suite or suites.SUITES if name in _SHAPE_SUITES]
+        chosen |= {name: _SHAPE_SUITES[name] for name in names} if has_gpu else suites.CPU_SUITES
+    return {
+        suite: [suites.parse_shape(shape, options.activations) for shape in shapes]
         for suite, shapes in chosen.items()
-        for shape in shapes
-    ]
+    }
 
 
 def _require_gpu(command: str) -> tuple[torch.device, Target]:
