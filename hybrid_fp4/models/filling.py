@@ -72,6 +72,7 @@ class Filler:
         experts = range(len(module.down_proj))
         layers = [[f"{name}.{index}.{part}" for index in experts] for part in PROJECTIONS]
         every_layer = [layer for stack in layers for layer in stack]
+        # No short cut: each call also refuses a type that cannot run.
         if any(list(map(checkpoint.is_quantized, every_layer))):
             parts = checkpoint.claim_matrices(every_layer)
             self._add_step(self._fill_experts, name, module, layers, parts, activation)
