@@ -97,6 +97,45 @@ FIT = [
 ]
 """With the other suites, these are what the heuristic is fitted to."""
 
+_DECODE_LAYERS = (
+    "gemm {}x4096x11008",
+    "dual_gemm {}x11008x4096",
+    "gemm {}x12288x4096",
+    "gemm {}x8192x8192",
+    "gemm {}x3072x3072",
+    "gemm {}x2048x7168",
+    "gemm {}x1280x8192",
+    "gemm {}x1024x2048",
+    "dual_gemm {}x2048x2048",
+    "gemm {}x5120x2048",
+    "gemm {}x2048x5632",
+    "gemm {}x28672x2048",
+    "gemm {}x256x4096",
+    "dual_gemm {}x5632x2048",
+)
+_DECODE_TOKENS = (1, 4, 8, 11, 16, 24, 32, 56, 88, 144)
+FIT_DECODE = [
+    *(
+        layer.format(m)
+        for first, layer in enumerate(_DECODE_LAYERS)
+        for m in _DECODE_TOKENS[first % 2 :: 2]
+    ),
+    *(
+        f"{op} {rows}x{layer} E={experts}"
+        for experts, hidden, inner, all_rows in (
+            (128, 2048, 768, (16, 64, 512, 1024)),
+            (32, 4096, 1792, (8, 32, 128, 768, 3072)),
+            (256, 2048, 512, (8, 128, 1024)),
+        )
+        for rows in all_rows
+        for op, layer in (
+            ("grouped_dual_gemm", f"{inner}x{hidden}"),
+            ("grouped_gemm", f"{hidden}x{inner}"),
+        )
+    ),
+]
+"""The same for few tokens, where the families compete and fixed costs decide."""
+
 CPU_SUITES = {
     "small": [
         "1x512x1024",

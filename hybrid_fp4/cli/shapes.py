@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from hybrid_fp4.bench import suites
 from hybrid_fp4.core.problem import A_FORMATS
 
-SUITES = suites.SUITES | {"held-out": suites.HELD_OUT, "fit": suites.FIT}
+SUITES = suites.SUITES | {
+    "held-out": suites.HELD_OUT,
+    "fit": suites.FIT,
+    "fit-decode": suites.FIT_DECODE,
+}
 HELP = "'[OP] MxNxK [L=BATCH | E=EXPERTS]', such as 'grouped_gemm [8,24]x512x256'"
 
 
