@@ -15,6 +15,9 @@ from hybrid_fp4.dispatch import probation, ranking, registry, tuning
 _CHOICES = ("auto", *registry.BACKENDS)
 _VARIABLE = "HYBRID_FP4_BACKEND"
 _TOLERANCE = 1.02
+# On Hopper, Triton takes about twice as long as the best PTX kernel. So it is a better stand-in
+# than a PTX family that is further behind.
+_NEAR = 2
 _variable_is_set = private.variable_is_set(_VARIABLE)
 
 
@@ -79,12 +82,15 @@ def _forced(problem: Problem, target: Target, backend: str) -> Choice:
 def _automatic(problem: Problem, target: Target) -> Iterator[Choice]:
     """Triton serves every problem. A PTX family takes over where it says that it suits."""
     yield from _measured(problem, target)
-    suited = _winners(_suited("ptx", problem, target), problem, target)
-    for kernel in suited:
+    suited = _estimated_winners(_suited("ptx", problem, target), problem, target)
+    near = [kernel for time, kernel in suited if time <= _NEAR * suited[0].microseconds]
+    for kernel in near:
         yield Choice(kernel, f"not triton: a PTX family suits this shape; {_by_heuristic(kernel)}")
     passed_over = "not ptx: it could not be used" if suited else _why_not_ptx(problem, target)
     for kernel in _any_that_runs("triton", problem, target):
         yield Choice(kernel, f"{passed_over}; {_by_heuristic(kernel)}")
+    for _, kernel in suited[len(near) :]:
+        yield Choice(kernel, f"not triton: it could not be used; {_by_heuristic(kernel)}")
     yield Choice(registry.REFERENCE, registry.refusal("triton", problem, target))
 
 
@@ -110,9 +116,15 @@ def _suited(backend: str, problem: Problem, target: Target) -> list[Family]:
 
 
 def _winners(families: Iterable[Family], problem: Problem, target: Target) -> list[Kernel]:
+    return [one.kernel for one in _estimated_winners(families, problem, target)]
+
+
+def _estimated_winners(
+    families: Iterable[Family], problem: Problem, target: Target
+) -> list[ranking.Estimated]:
     """One of each family, best first. Estimates can be compared only within one back end."""
     winners = filter(None, (ranking.best_of(family, problem, target) for family in families))
-    return [one.kernel for one in sorted(winners, key=lambda one: one.microseconds)]
+    return sorted(winners, key=lambda one: one.microseconds)
 
 
 def _by_heuristic(kernel: Kernel) -> str:

@@ -13,11 +13,13 @@ from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES, Target
 from hybrid_fp4.core.words import Word
-from hybrid_fp4.dispatch import runners
+from hybrid_fp4.dispatch import gathering, passes, plan, runners
+from hybrid_fp4.ptx_kernels.base import PtxKernel
 from hybrid_fp4.ptx_kernels.runtime import compiler, driver
 from hybrid_fp4.ptx_kernels.runtime.launch import Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import TensorMap
 from tests.helpers import assert_right, run_python
+from tests.layers import HIDDEN, random_experts, random_routing
 
 
 @pytest.fixture
@@ -63,12 +65,53 @@ def test_no_nvrtc_and_no_triton(advice, no_triton, monkeypatch, request):
 
 @pytest.mark.parametrize(
     ("nvrtc", "has", "words"),
-    [((13, 0), 12080, "has 12: install driver 580"), ((12, 9), 11080, "install driver 525")],
+    [((13, 0), 12080, "has 12: install driver 580"), ((12, 9), 11080, "install driver 530")],
 )
 def test_an_old_driver(advice, no_triton, monkeypatch, nvrtc, has, words):
     monkeypatch.setattr(driver, "nvrtc_version", lambda: nvrtc)
     monkeypatch.setattr(driver.cuda, "cuDriverGetVersion", lambda: (0, has))
     assert words in advice(ARCHITECTURES["sm_90"])[0]
+
+
+@pytest.mark.parametrize(("tokens", "family"), [(24, "direct"), (256, "decode"), (4096, "sliced")])
+def test_what_stands_in_for_wgmma(tokens, family):
+    problem = parse_shape(f"{tokens}x4096x14336", "bf16")
+    names = [one.kernel.name for one in plan.choices(problem, ARCHITECTURES["sm_90"], "auto")]
+    families = [name.partition("_")[0] for name in names]
+    assert families[:2] == ["wgmma", family]
+    assert families.count("direct") == 1
+
+
+def test_a_source_that_nvrtc_is_too_old_for_is_tried_once(monkeypatch):
+    attempts, run_nvrtc = [], compiler._run_nvrtc
+    monkeypatch.setattr(compiler, "_refused", {})
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: (12, 6))
+    monkeypatch.setattr(
+        compiler, "_run_nvrtc", lambda *job: attempts.append(job) or run_nvrtc(*job)
+    )
+    for _ in range(2):
+        with pytest.raises(fp4.UnsupportedError, match=r"NVRTC 12\.6 is too old"):
+            compiler.compile_source(Source("common/upload.cu", (("PAYLOAD_BYTES", "?"),)), 90)
+    assert len(attempts) == 1
+
+
+def test_experts_go_on_where_no_kernel_that_gathers_compiles(advice, no_triton, monkeypatch):
+    def too_old(*_):
+        raise fp4.UnsupportedError("NVRTC is too old")
+
+    layer = random_experts("16bit", "cpu")
+    inputs = torch.randn(7, HIDDEN).bfloat16(), *random_routing(7, "cpu")
+    wanted = layer(*inputs)
+    runners.forget()
+    monkeypatch.setattr(runners, "target_of", lambda device: ARCHITECTURES["sm_90"])
+    monkeypatch.setattr(gathering, "pays", lambda *_: True)
+    monkeypatch.setattr(passes, "sort_picks", lambda *_: True)
+    monkeypatch.setattr(PtxKernel, "load", too_old)
+    with pytest.warns(UserWarning, match="goes on with a slower back end"):
+        assert torch.equal(layer(*inputs), wanted)
+    monkeypatch.setenv("HYBRID_FP4_BACKEND", "ptx")
+    with pytest.raises(fp4.UnsupportedError, match="too old"):
+        layer(*inputs)
 
 
 def test_a_cuda_12_driver_serves_a_later_nvrtc_12(monkeypatch):

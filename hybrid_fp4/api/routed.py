@@ -1,11 +1,14 @@
 """The first half of an MoE layer on real tensors: from tokens to each pick's hidden row."""
 
+import contextlib
+
 import torch
 
 from hybrid_fp4.api import arguments, eager
 from hybrid_fp4.api.execution import execute
 from hybrid_fp4.api.signatures import once_per_signature
 from hybrid_fp4.core.epilogue import Activation, Epilogue
+from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import FLOAT_NAMES
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
@@ -42,7 +45,9 @@ def product(
             _check_product(op, x[:1].expand(picks, k), *weights, ends, None, None, allow_fp8)
             if passes.sort_picks(index, offsets, places):
                 group = Operands(x, b, x.new_empty(picks, n), b2, bias, offsets, bias2)
-                execute(usual._replace(a_gathered=True), (group,), x.device, backend)
-                return group.out, ends, places
+                # If no kernel that gathers can be loaded, the usual product warns or raises.
+                with contextlib.suppress(UnsupportedError):
+                    execute(usual._replace(a_gathered=True), (group,), x.device, backend)
+                    return group.out, ends, places
     rows, ends, places = passes.spread(x, index, experts)
     return eager.product(op, rows, *weights, ends, None, None, allow_fp8, backend), ends, places

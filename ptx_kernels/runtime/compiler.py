@@ -16,6 +16,9 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Source
 _CSRC = Path(__file__).resolve().parent.parent / "csrc"
 _OLDEST_TESTED = (12, 9)
 
+# A cache keeps no exception, and every new M would ask for the same source again.
+_refused: dict[tuple[Source, int], str] = {}
+
 
 class Compiled(NamedTuple):
     ptx: str
@@ -27,6 +30,8 @@ class Compiled(NamedTuple):
 @cache_once(maxsize=256)
 def compile_source(source: Source, capability: int) -> Compiled:
     _require_architecture(capability)
+    if refusal := _refused.get((source, capability)):
+        raise UnsupportedError(refusal)
     options = [
         f"--gpu-architecture=sm_{capability}{'a' if capability >= 90 else ''}",
         "--std=c++20",
@@ -37,7 +42,11 @@ def compile_source(source: Source, capability: int) -> Compiled:
     ]
     text = (_CSRC / source.file).read_text() + _assertions(source)
     key = json.dumps([text, _headers(), options, nvrtc_version()])
-    entry = disk_cache.cached(key, lambda: _run_nvrtc(source.file, text, options))
+    try:
+        entry = disk_cache.cached(key, lambda: _run_nvrtc(source.file, text, options))
+    except UnsupportedError as error:
+        _refused[source, capability] = str(error)
+        raise
     ptx, log, cubin = entry.split(b"\0", 2)
     return Compiled(ptx.decode(), log.decode(), cubin)
 
