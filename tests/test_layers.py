@@ -264,6 +264,15 @@ def test_backward_raises(kind, activations):
         layer(*inputs).sum().backward()
 
 
+@modes
+@pytest.mark.parametrize("name", ["gate_proj_bias", "up_proj_bias", "down_proj_bias"])
+def test_backward_to_an_experts_bias_raises(name, activations, device):
+    layer, inputs = layer_and_inputs("clamped", activations, device)
+    getattr(layer, name).requires_grad_()
+    with pytest.raises(RuntimeError, match="no backward"):
+        layer(*inputs).sum().backward()
+
+
 def test_bad_arguments_are_named():
     linear, experts = random_linear("16bit", "cpu"), random_experts("16bit", "cpu")
     x, (index, weights) = torch.zeros(2, HIDDEN), random_routing(2, "cpu")

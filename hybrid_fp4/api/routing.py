@@ -1,9 +1,11 @@
-"""Takes tokens to their experts and back, eagerly or in a traced graph. See `core.routing`."""
+"""Takes tokens to their experts and back, eagerly or in a traced graph. See `core.routing`.
+
+No result requires grad, so the caller must make `backward` raise.
+"""
 
 import torch
 
 from hybrid_fp4.api import ops, routed
-from hybrid_fp4.api.autograd import refuse_backward
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation, Epilogue
 from hybrid_fp4.core.routing import Spread
@@ -34,9 +36,9 @@ def spread_product(
     else:
         with torch.no_grad():
             rows, ends, places = routed.product(x, index, b, b2, activation, *biases, allow_fp8)
-    return refuse_backward(rows, *biases), ends, places
+    return rows, ends, places
 
 
 def combine(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     run = ops.combine if is_traced(rows) else passes.combine
-    return run(rows, places, weights.detach())
+    return run(rows.detach() if rows.requires_grad else rows, places, weights.detach())

@@ -98,7 +98,9 @@ class Experts(StoredLayer):
         up, down = self.up_proj.weight, self.down_proj.weight
         _check_routing(hidden_states, top_k_index, top_k_weights, up, down)
         result = self._mix(as_rows(hidden_states), as_rows(top_k_index), as_rows(top_k_weights))
-        return like_input(refuse_backward(result, top_k_weights), hidden_states)
+        if torch.is_grad_enabled():
+            result = refuse_backward(result, top_k_weights, *(getattr(self, one) for one in BIASES))
+        return like_input(result, hidden_states)
 
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.weights_on_input:
