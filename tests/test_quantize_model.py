@@ -10,6 +10,7 @@ from torch import nn
 import hybrid_fp4 as fp4
 from tests.checkpoints import DATA, TOKENS, Export, logits, tiny_model
 from tests.helpers import relative_error
+from tests.layers import unusual_experts
 
 
 @pytest.mark.filterwarnings("ignore:quantize_model left alone")
@@ -160,3 +161,13 @@ def test_entries_that_match_and_the_default_get_no_warning():
     del model["lm_head"]
     assert fp4.quantize_model(model).nvfp4_skipped == {}
     assert fp4.quantize_model(model, ignore="mlp.gate").nvfp4_activations == "16bit"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_second_conversion_finds_nothing_to_do_or_to_report():
+    experts = nn.ModuleList([unusual_experts("16bit", "cpu")])
+    assert fp4.quantize_model(experts).nvfp4_skipped == {}
+    model = fp4.quantize_model(nn.Sequential(nn.Linear(32, 32, bias=False)))
+    layer = model[0]
+    fp4.quantize_model(model, method="mse", calibration=[torch.randn(3, 32)])
+    assert model[0] is layer

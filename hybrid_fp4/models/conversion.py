@@ -63,7 +63,9 @@ def quantize_model(
 
     reads = weight_reads.find(model)
     aliases, skipped = _choose(model, patterns, reads)
-    importance = measure_importance(model, aliases, calibration) if calibration is not None else {}
+    importance = {}
+    if calibration is not None and aliases:
+        importance = measure_importance(model, aliases, calibration)
     options: dict[str, Any] = {"activations": activations, "allow_fp8": allow_fp8}
     skipped |= {name: _NOT_REACHED for names in aliases.values() for name in names}
     # The quick method shows its progress only on a terminal.

@@ -174,7 +174,7 @@ def prepare_for_saving(model: Any) -> None:
     naming.keep_numbered_projections(model)
     naming.keep_scales_with_codes(model, ours)
     modules = model.named_modules(remove_duplicate=False)
-    plain = [name for name, one in modules if recognition.is_layer(one) and name not in ours]
+    plain = [name for name, one in modules if recognition.is_layer(one)]
     model.config.quantization_config = settings = modelopt_settings(
         dict(zip(naming.stored_names(model, ours), ours.values(), strict=True)),
         naming.stored_names(model, plain),

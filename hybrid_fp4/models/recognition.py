@@ -13,7 +13,7 @@ from torch import fx
 
 from hybrid_fp4.core.epilogue import ACTIVATIONS, Activation, Epilogue
 from hybrid_fp4.models import placement
-from hybrid_fp4.nn import GatedMLP, Linear
+from hybrid_fp4.nn import Experts, GatedMLP, Linear
 from hybrid_fp4.nn.experts import PROJECTIONS
 from hybrid_fp4.nn.mlp import obstacle_to_fusing
 
@@ -21,9 +21,9 @@ Module = torch.nn.Module
 
 
 def is_layer(module: Module) -> bool:
-    """Whatever may multiply by a matrix of its own, so that a report misses nothing."""
+    """Whatever may multiply by an unquantized matrix of its own, so a report misses nothing."""
     has_matrix = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
-    return has_matrix and not isinstance(module, torch.nn.Embedding)
+    return has_matrix and not isinstance(module, (torch.nn.Embedding, Experts))
 
 
 def fuse_mlps(model: Module) -> None:
