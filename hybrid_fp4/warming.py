@@ -39,7 +39,7 @@ def warmup(
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {describe(module)}")
     if top_k is None:
-        top_k = getattr(getattr(module, "config", None), "num_experts_per_tok", None) or _MOST_PICKS
+        top_k = _picks_in(getattr(module, "config", None))
     for name, count in (("max_tokens", max_tokens), ("top_k", top_k)):
         if isinstance(count, bool) or not isinstance(count, int):
             raise TypeError(f"{name} must be an int, got {describe(count)}")
@@ -63,6 +63,12 @@ def warmup(
                 if tune:
                     _tune(problems, device)
                 preparation.prepare(problems, device)
+
+
+def _picks_in(config: object) -> int:
+    """Hunyuan gives a number for each layer."""
+    picks = getattr(getattr(config, "text_config", config), "num_experts_per_tok", None)
+    return (max(picks) if isinstance(picks, list) else picks) or _MOST_PICKS
 
 
 def _layers_in(module: torch.nn.Module) -> Iterator[Layer]:

@@ -1,6 +1,7 @@
 """After `warmup`, no number of tokens needs a kernel that has not been compiled."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -172,6 +173,23 @@ def test_a_check_that_does_not_compile_is_left_to_loading(pretend, monkeypatch):
     monkeypatch.setattr(runners, "_load", lambda *key: (loaded.append(key) or print, True))
     fp4.warmup(fp4.nn.Linear(weight(512, 512)), 2, dtype=torch.bfloat16)
     assert {problem.with_m(1) for problem, _, _ in loaded} == {problem for _, problem in built}
+
+
+@pytest.mark.parametrize(
+    ("config", "picks"),
+    [
+        (None, 16),
+        (SimpleNamespace(num_experts_per_tok=[2, 6]), 6),
+        (SimpleNamespace(text_config=SimpleNamespace(num_experts_per_tok=22)), 22),
+    ],
+)
+def test_a_models_config_gives_the_picks(pretend, monkeypatch, config, picks):
+    limits, model = set(), some_layers(32)[2:]
+    pretend("sm_90")
+    monkeypatch.setattr(preparation, "prepare", lambda rows, _: limits.update(rows.values()))
+    model.config = config
+    fp4.warmup(model, 10)
+    assert limits == {10 * picks}
 
 
 def test_on_the_cpu_it_changes_nothing():
