@@ -49,7 +49,7 @@ def check_product(
     out_dtype: torch.dtype | None,
     allow_fp8: bool,
 ) -> Checked:
-    """Any product but a list."""
+    """Checks the arguments of any product but a list of groups."""
     dual, grouped = "dual" in op, "grouped" in op
     b_name = "b1" if dual else "b"
     a_format = _check_pair(a, b, "a", b_name)

@@ -1,7 +1,6 @@
 """`hybrid-fp4 bench`."""
 
 import argparse
-import importlib.metadata
 import importlib.util
 import itertools
 import sys
@@ -15,10 +14,7 @@ from hybrid_fp4.bench import generating, host, layers, measure, quantizing, suit
 from hybrid_fp4.bench.charts import check_plot_format
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.cli import machine, shapes
-from hybrid_fp4.core.target import (
-    Target,
-    missing_gpu,
-)
+from hybrid_fp4.core.target import Target, missing_gpu
 
 _OTHER_SUITES = {"layers": layers.measure, "quantize": quantizing.measure, "host": host.measure}
 # It needs transformers and most of a large GPU, so it runs only when it is named.

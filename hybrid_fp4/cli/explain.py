@@ -8,10 +8,7 @@ from tabulate import tabulate
 from hybrid_fp4.bench import suites
 from hybrid_fp4.cli import machine, shapes
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.target import (
-    ARCHITECTURES,
-    target_for_arch,
-)
+from hybrid_fp4.core.target import ARCHITECTURES, target_for_arch
 from hybrid_fp4.dispatch import plan, registry, tuning
 
 

@@ -1,7 +1,6 @@
 """What commands need of this machine: a GPU, folders to write in, and packages."""
 
 import importlib.metadata
-import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -9,13 +8,7 @@ from pathlib import Path
 import torch
 
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.target import (
-    OLDEST_CAPABILITY,
-    Target,
-    default_device,
-    missing_gpu,
-    target_of,
-)
+from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target, default_device, missing_gpu, target_of
 
 
 def here() -> tuple[torch.device, Target]:

@@ -5,11 +5,16 @@ Every divisor is a tensor, because torch multiplies by the reciprocal of a Pytho
 
 import torch
 
-from hybrid_fp4.core.formats import BLOCK, E2M1_MAX, E4M3_MAX, E4M3_SMALLEST, round_to_e2m1
+from hybrid_fp4.core.formats import (
+    BLOCK,
+    E2M1_MAX,
+    E4M3_MAX,
+    E4M3_NAN_BYTE,
+    E4M3_SMALLEST,
+    round_to_e2m1,
+)
 from hybrid_fp4.core.scale_layout import to_blocked
 from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, row_slices
-
-_NAN_BYTE = 0x7F
 
 
 def quantize(
@@ -59,7 +64,7 @@ def block_scales(magnitude: torch.Tensor, global_scale: torch.Tensor) -> torch.T
     wanted = torch.where((wanted == 0) | (amax == 0), 1.0, wanted)
     rounded = wanted.clamp(E4M3_SMALLEST, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
     usable = amax.isfinite() & ~wanted.isnan() & ~(global_scale < 0)
-    return torch.where(usable, rounded, _NAN_BYTE)
+    return torch.where(usable, rounded, E4M3_NAN_BYTE)
 
 
 def _quantize_rows(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.Tensor, ...]:

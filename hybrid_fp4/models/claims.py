@@ -70,7 +70,7 @@ def refuse_unused(model: Any, keys: Sequence[str], may_be_a_part: bool) -> None:
     if left:
         raise UnsupportedError(
             f"hybrid_fp4 cannot apply the checkpoint's {_listed(left)}, "
-            "and the model would be wrong without"
+            "and leaving that out would make the model wrong"
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from hybrid_fp4.core.errors import describe, require_tensor
-from hybrid_fp4.core.formats import BLOCK
+from hybrid_fp4.core.formats import BLOCK, E4M3_NAN_BYTE
 from hybrid_fp4.core.scale_layout import SCALE_DTYPES
 from hybrid_fp4.core.tensor import NVFP4Tensor, own_copy, rowmajor_scales
 
@@ -16,8 +16,6 @@ CODES, BLOCK_SCALES, GLOBAL_SCALE, INPUT_SCALE = PARTS = (
     "input_scale",
 )
 StoredMatrix = Mapping[str, torch.Tensor]
-
-_NAN_BYTE = 0x7F
 
 
 def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) -> None:
@@ -36,7 +34,7 @@ def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) ->
     if list(tensor.shape) != wanted:
         raise ValueError(f"{name} must be {wanted}, got {list(tensor.shape)}")
     # The bytes above NaN's have the sign bit.
-    if part == BLOCK_SCALES and tensor.numel() and tensor.view(torch.uint8).max() >= _NAN_BYTE:
+    if part == BLOCK_SCALES and tensor.numel() and tensor.view(torch.uint8).max() >= E4M3_NAN_BYTE:
         raise ValueError(f"{name} is damaged: it holds a NaN or a negative block scale")
 
 

@@ -37,8 +37,8 @@ class Launch:
     use_pdl: bool = False
     """Programmatic dependent launch: the kernel orders itself with `griddepcontrol.wait`."""
     smem_carveout: int | None = None
-    """How much of an SM's on-chip memory should be shared memory rather than L1. Left open, a
-    launch that starts early takes it as the launch before left it."""
+    """The percentage of the most shared memory that an SM should set aside, the rest being L1. With
+    None, a launch that starts early inherits the split of the launch before it."""
 
     def __post_init__(self) -> None:
         source = replace(self.source, members=layout_of(self.params).members)

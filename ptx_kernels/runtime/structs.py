@@ -18,7 +18,7 @@ _TENSOR_MAP_ALIGNMENT = 64
 
 
 class TensorMap(NamedTuple):
-    """A tiled TMA descriptor over bytes. Dimension 0 comes first; `strides` start at 1."""
+    """A tiled TMA descriptor over bytes. Dimension 0 is contiguous, so `strides` omits it."""
 
     base: Word
     dims: tuple[int, ...]

@@ -8,6 +8,7 @@ import torch
 from hybrid_fp4.core.checking import accuracy
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.epilogue import Activation, ClampedSwiGLU, Epilogue
+from hybrid_fp4.core.formats import E4M3_NAN_BYTE
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem, Shape
@@ -33,9 +34,9 @@ class Case(NamedTuple):
             b_row_scales=self.b_row_scales,
         )
         for group in groups:
-            # The other byte that padding may hold, which is no legal scale at all.
+            # The weights' padding gets the other NaN, whose sign bit is set.
             padding = group.b.scales.view(torch.uint8)
-            padding.masked_fill_(padding == 0x7F, 0xFF)
+            padding.masked_fill_(padding == E4M3_NAN_BYTE, 0xFF)
         return groups
 
     def __str__(self) -> str:

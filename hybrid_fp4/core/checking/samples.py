@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES
+from hybrid_fp4.core.formats import BLOCK, E4M3_NAN_BYTE, FLOAT_DTYPES
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import to_blocked
@@ -13,7 +13,6 @@ from hybrid_fp4.core.tensor import NVFP4Tensor
 
 _SCALE_BYTES = (0x28, 0x40)  # 0.25 up to 1.875.
 _TYPICAL_VALUE = 2.5
-_NAN_BYTE = 0x7F
 
 
 def random_groups(
@@ -80,7 +79,7 @@ def random_nvfp4(
 
     data = random_bytes(0, 256, *stack, rows + row_gap, k // 2)[..., :rows, :]
     scales = to_blocked(random_bytes(*_SCALE_BYTES, *stack, rows, k // BLOCK))
-    scales.masked_fill_(scales == 0, _NAN_BYTE)
+    scales.masked_fill_(scales == 0, E4M3_NAN_BYTE)
     size = (*stack, rows, 1) if row_scales else stack
     spread = torch.rand(size, generator=generator, device=device) + 0.5
     return NVFP4Tensor(data, scales.view(torch.float8_e4m3fn), spread * (typical / _TYPICAL_VALUE))
