@@ -83,8 +83,9 @@ def _automatic(problem: Problem, target: Target) -> Iterator[Choice]:
     """Triton serves every problem. A PTX family takes over where it says that it suits."""
     yield from _measured(problem, target)
     suited = _estimated_winners(_suited("ptx", problem, target), problem, target)
-    near = [kernel for time, kernel in suited if time <= _NEAR * suited[0].microseconds]
-    for kernel in near:
+    near = suited[:1]
+    near += [one for one in suited[1:] if one.microseconds <= _NEAR * suited[0].microseconds]
+    for _, kernel in near:
         yield Choice(kernel, f"not triton: a PTX family suits this shape; {_by_heuristic(kernel)}")
     passed_over = "not ptx: it could not be used" if suited else _why_not_ptx(problem, target)
     for kernel in _any_that_runs("triton", problem, target):

@@ -10,10 +10,11 @@ import hybrid_fp4 as fp4
 from hybrid_fp4 import cli
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.checking.samples import random_groups
+from hybrid_fp4.core.estimates import CONSTANTS
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES, Target
 from hybrid_fp4.core.words import Word
-from hybrid_fp4.dispatch import gathering, passes, plan, runners
+from hybrid_fp4.dispatch import gathering, passes, plan, ranking, runners
 from hybrid_fp4.ptx_kernels.base import PtxKernel
 from hybrid_fp4.ptx_kernels.runtime import compiler, driver
 from hybrid_fp4.ptx_kernels.runtime.launch import Program, Source
@@ -80,6 +81,16 @@ def test_what_stands_in_for_wgmma(tokens, family):
     families = [name.partition("_")[0] for name in names]
     assert families[:2] == ["wgmma", family]
     assert families.count("direct") == 1
+
+
+def test_the_lowest_estimate_wins_even_below_zero(monkeypatch, request):
+    """examples/perplexity.py makes every layer round in this way."""
+    monkeypatch.setattr(CONSTANTS["ptx"]["wgmma"], "fp8_prepass", -1e6)
+    request.addfinalizer(ranking._leaders.cache_clear)
+    ranking._leaders.cache_clear()
+    chosen = fp4.explain("gemm", 1024, 576, 576, arch="sm_90", a_dtype=torch.half, allow_fp8=True)
+    assert chosen.backend == "ptx"
+    assert "fp8" in chosen.kernel
 
 
 def test_a_source_that_nvrtc_is_too_old_for_is_tried_once(monkeypatch):
