@@ -65,21 +65,28 @@ class DirectKernel(PtxKernel):
         issues, waits = [], []
         # Every CTA searches for its own tile, so the cost grows with the number of waves.
         start = _TIMES.cta + _TIMES.search * (problem.form != "dense")
+        tiles, places = sum(number for number, _, _ in runs), target.sms * self.ctas_per_sm
+        resident_warps = self.warps * min(self.ctas_per_sm, ceil_div(tiles, target.sms))
         for number, tokens, k in runs:
             steps = ceil_div(k, _BLOCK_K)
-            step = self._step_time(tokens, problem.a_format)
+            step = self._step_time(tokens, problem.a_format, resident_warps)
             wait = _TIMES.wait if self.loads_ahead(target) else _TIMES.unhidden_wait
             issues.append((number, steps * step + _TIMES.warp * self.warps))
             turns = ceil_div(steps, self.warps)
             waits.append((number, start + turns * (wait + _TIMES.lone_step * step)))
         issuing = makespan(issues, target.sms)
-        waiting = makespan(waits, target.sms * self.ctas_per_sm)
+        waiting = makespan(waits, places)
         reading = _TIMES.dram_byte * traffic_of(problem).weight_bytes
-        return _TIMES.launch + soft_max(soft_max(issuing, waiting, 3), reading, _TIMES.sharpness)
+        # A CTA starts early only if the launch before, probably a similar one, leaves it room.
+        launch = _TIMES.launch + _TIMES.late_start * (2 * tiles > places)
+        return launch + soft_max(soft_max(issuing, waiting, 3), reading, _TIMES.sharpness)
 
-    def _step_time(self, tokens: int, a_format: str) -> float:
+    def _step_time(self, tokens: int, a_format: str, resident_warps: int) -> float:
         combs, panels = self.weight_rows // _COMB_ROWS, self.block_m // 8
-        loading = _TIMES.packed_panel * panels if a_format == "fp4" else _TIMES.token * tokens
+        loading = _TIMES.packed_panel * panels
+        if a_format != "fp4":
+            # L1 serves 16-bit tokens worse the more of them the SM's warps are reading.
+            loading = tokens * (_TIMES.token + _TIMES.l1_token * tokens * resident_warps)
         return combs * (_TIMES.comb + _TIMES.mma * panels) + loading
 
     def program(self, problem: Problem, target: Target) -> Program:

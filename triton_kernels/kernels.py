@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SPARE_SMEM_BYTES = 16 * 1024
 _MAX_PARTIAL_BYTES = 128 << 20
 
-_TIMES = CONSTANTS["triton"]["decode"]
+_TIMES = CONSTANTS["triton"]["dequantize"]
 
 
 @dataclass(frozen=True)

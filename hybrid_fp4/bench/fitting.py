@@ -50,7 +50,7 @@ def append_samples(
 
 
 def read_samples(paths: Iterable[Path]) -> list[Sample]:
-    """Kernels that no longer exist are passed over."""
+    """Kernels that no longer exist, or no longer take their problem, are passed over."""
     kernels = {kernel.name: kernel for family in registry.FAMILIES for kernel in family.kernels}
     samples = []
     for path in paths:
@@ -58,7 +58,7 @@ def read_samples(paths: Iterable[Path]) -> list[Sample]:
             if name in kernels:
                 problem = parse_shape(shape, a_format)._replace(allow_fp8=True)
                 samples.append(Sample(problem, Target(*target), kernels[name], time))
-    return samples
+    return [one for one in samples if one.kernel.declines(one.problem, one.target) is None]
 
 
 def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:

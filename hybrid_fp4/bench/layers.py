@@ -1,4 +1,4 @@
-"""The `layers` suite: our modules against bf16 ones with the same weights, decoded."""
+"""The `layers` suite: our modules against bf16 ones with the same weights, dequantized."""
 
 import copy
 from collections.abc import Iterator, Sequence

@@ -1,6 +1,6 @@
 """The other libraries. Where one has several ways to run a problem, each is a contender.
 
-Decoding is free for them: cuBLAS gets both operands as 16-bit floats, and humming the activations.
+Dequantization is free for them: cuBLAS gets both operands as 16-bit floats, and humming the activations.
 A dual product is one product on joined weights, then one fused SiLU-multiply.
 """
 
@@ -40,7 +40,7 @@ def peers_for(workload: Workload) -> Iterator[tuple[str, Maker]]:
 
 def _cublas_batched(workload: Workload) -> Contender:
     dtype = FLOAT_DTYPES[workload.problem.epilogue.out_format]
-    a, b = _decoded(workload.groups[0].a, dtype), _joined_decoded(workload, dtype)
+    a, b = _dequantized(workload.groups[0].a, dtype), _joined_dequantized(workload, dtype)
     weights = torch.stack(b) if len(b) > 1 else b[0]
 
     def fresh_call() -> Call:
@@ -52,8 +52,8 @@ def _cublas_batched(workload: Workload) -> Contender:
 
 def cublas_in_fp8(workload: Workload) -> Contender:
     """One matrix of a model that is stored in e4m3, with its input quantized beforehand."""
-    (b,) = _joined_decoded(workload, torch.float32)
-    a = _decoded(workload.groups[0].a, torch.float32)
+    (b,) = _joined_dequantized(workload, torch.float32)
+    a = _dequantized(workload.groups[0].a, torch.float32)
     a_scale, b_scale = (x.abs().amax() / E4M3_MAX for x in (a, b))
     a, b = (a / a_scale).to(torch.float8_e4m3fn), (b / b_scale).to(torch.float8_e4m3fn)
     options: dict[str, Any] = {"out_dtype": workload.groups[0].out.dtype, "use_fast_accum": True}
@@ -68,8 +68,8 @@ def cublas_in_fp8(workload: Workload) -> Contender:
 def _cublas_one_by_one(workload: Workload) -> Contender:
     """The host is told the group sizes, and skips empty groups."""
     dtype = FLOAT_DTYPES[workload.problem.epilogue.out_format]
-    all_a = [_decoded(group.a, dtype) for group in workload.groups]
-    all_b = _joined_decoded(workload, dtype)
+    all_a = [_dequantized(group.a, dtype) for group in workload.groups]
+    all_b = _joined_dequantized(workload, dtype)
     if workload.problem.form == "experts":
         all_a = list(all_a[0].split(workload.rows))
 
@@ -95,7 +95,7 @@ def _cublas_one_by_one(workload: Workload) -> Contender:
 def _grouped_mm(workload: Workload) -> Contender:
     """torch's one-launch kernel, which is for bf16."""
     a = _all_rows(workload, torch.bfloat16)
-    b = torch.stack(_joined_decoded(workload, torch.bfloat16))
+    b = torch.stack(_joined_dequantized(workload, torch.bfloat16))
     ends = torch.tensor(workload.rows, device=a.device).cumsum(0).int()
 
     def fresh_call() -> Call:
@@ -201,16 +201,16 @@ def _weight_matrices(workload: Workload) -> list[list[NVFP4Tensor]]:
     ]
 
 
-def _joined_decoded(workload: Workload, dtype: torch.dtype) -> list[torch.Tensor]:
+def _joined_dequantized(workload: Workload, dtype: torch.dtype) -> list[torch.Tensor]:
     return [torch.cat([b.dequantize(dtype) for b in parts]) for parts in _weight_matrices(workload)]
 
 
-def _decoded(a: NVFP4Tensor | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _dequantized(a: NVFP4Tensor | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return a.dequantize(dtype) if isinstance(a, NVFP4Tensor) else a.to(dtype)
 
 
 def _all_rows(workload: Workload, dtype: torch.dtype) -> torch.Tensor:
-    return torch.cat([_decoded(group.a, dtype).flatten(0, -2) for group in workload.groups])
+    return torch.cat([_dequantized(group.a, dtype).flatten(0, -2) for group in workload.groups])
 
 
 def _gated(workload: Workload, joined: torch.Tensor) -> torch.Tensor:

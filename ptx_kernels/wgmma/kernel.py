@@ -45,6 +45,8 @@ class WgmmaKernel(PtxKernel):
         is_heavy = problem.a_row_scales and problem.epilogue.activation == "gelu"
         if self.tile.route == "permuted" and is_heavy:
             return "the tile leaves no registers for GELU and a scale for each token"
+        if self.tile.stages(problem, target) < self.tile.fewest_stages:
+            return "too few stages of the tile fit in smem"
         if self.streams and problem.form != "dense":
             return "stream-K is for plain and dual products"
         return None

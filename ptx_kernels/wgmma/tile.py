@@ -55,6 +55,11 @@ class TileConfig(NamedTuple):
         return self.row_warpgroups * self.k_warpgroups
 
     @property
+    def fewest_stages(self) -> int:
+        """A warpgroup holds two stages at a time, while a third is on its way."""
+        return 3 * self.k_warpgroups
+
+    @property
     def uses_wgmma(self) -> bool:
         """`mma.sync` is faster for one or two panels."""
         return self.block_m > 16
@@ -147,7 +152,7 @@ class TileConfig(NamedTuple):
         if split * self.k_warpgroups > 1:
             buffer = self.partial_bytes(problem, split)
             stages = self.stages(problem, target)
-            if self.stages(problem, target, buffer) < min(stages, 2 + 2 * self.k_warpgroups):
+            if self.stages(problem, target, buffer) < self.fewest_stages:
                 size = max(stages * self.stage_bytes(problem), buffer)
                 return Memory(stages, self.header_bytes, self.header_bytes + size)
         stages = self.stages(problem, target, buffer)

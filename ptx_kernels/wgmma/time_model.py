@@ -33,6 +33,8 @@ def estimate(
         # Such CTAs are not persistent, so each wave starts with an empty pipeline.
         busy += _TIMES.further_wave * ((tiles - 1) // clusters)
     if problem.form == "experts" and tiles > clusters:
+        # Their number is a guess, so a last wave that is just full may well spill over.
+        busy = (busy + makespan(runs, max(clusters - 1, 1))) / 2
         # The GPU does not sort these tiles, so some workers get more of the long ones.
         times = [time for _, time in runs]
         busy += _TIMES.unsorted * (max(times) - min(times))
@@ -48,6 +50,8 @@ def estimate(
             after += _TIMES.reduced_sum * partial_sums * plan.workers
     traffic = traffic_of(problem)
     before = _TIMES.launch + _TIMES.first_row * tile.weight_rows
+    # A CTA starts early only if the launch before, probably a similar one, leaves it an SM.
+    before += _TIMES.late_start * (2 * tiles > clusters or streams)
     before += _TIMES.search * (problem.form != "dense") + _TIMES.fused * (tile.route == "fused")
     moved = traffic.weight_bytes + _TIMES.io_share * (traffic.a_bytes + traffic.out_bytes)
     body = soft_max(busy, _TIMES.dram_byte * moved, _TIMES.sharpness)
