@@ -1,7 +1,7 @@
 """The other libraries. Where one has several ways to run a problem, each is a contender.
 
-Dequantization is free for them: cuBLAS gets both operands as 16-bit floats, and humming the activations.
-A dual product is one product on joined weights, then one fused SiLU-multiply.
+Dequantization is free for them: cuBLAS gets both operands as 16-bit floats, and humming the
+activations. A dual product is one product on joined weights, then one fused SiLU-multiply.
 """
 
 import copy

@@ -60,15 +60,16 @@ class WgmmaKernel(PtxKernel):
 
 TILES = (
     *(TileConfig(8, rows, "fused") for rows in (128, 192)),
-    *(TileConfig(m, rows, "fused") for m in (32, 48) for rows in (128, 192, 256)),
-    TileConfig(64, 256, "fused"),
+    TileConfig(32, 128, "fused"),
+    *(TileConfig(m, 192, "fused") for m in (32, 48)),
+    *(TileConfig(m, 256, "fused") for m in (32, 48, 64)),
     *(TileConfig(m, 64) for m in (32, 48, 64, 80, 96, 128)),
     *(TileConfig(m, 128) for m in (64, 96, 112, 128, 160, 192, 224, 256)),
     *(TileConfig(m, 192) for m in (64, 80, 96, 128, 160)),
     *(TileConfig(m, 256, "permuted") for m in (80, 96)),
     *(TileConfig(m, 64, "fp8") for m in (96, 128, 160)),
     *(TileConfig(m, 128, "fp8") for m in (96, 128, 160, 192, 224, 256)),
-    *(TileConfig(m, 192, "fp8") for m in (80, 96, 128, 160)),
+    *(TileConfig(m, 192, "fp8") for m in (80, 128, 160)),
 )
 
 # The tiles of the first release that are gone, and the nearest one to each.

@@ -1,5 +1,6 @@
 """Launches one share of this GPU's PTX kernels, for compute-sanitizer to watch."""
 
+import itertools
 import sys
 
 import torch
@@ -8,21 +9,26 @@ import hybrid_fp4 as fp4
 from hybrid_fp4.core.checking.cases import cases_for
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.dispatch import registry
+from hybrid_fp4.dispatch import gathering, registry
 from hybrid_fp4.ptx_kernels.runtime import compiler
 from tests.layers import HIDDEN, random_experts, random_routing
 
 
 def kernels_and_cases(tool, share, shares):
+    """The tools patch each binary that a process loads, so a tile's splits stay in one share."""
     target = target_of(default_device())
-    for index, kernel in list(enumerate(registry.kernels_for("ptx", target)))[share::shares]:
-        cases = list(cases_for(kernel, target))
-        if tool != "memcheck":
-            cases = list(map(with_fewer_tiles, cases))
-        if tool == "racecheck" and cases:
-            # It is the slowest by far, so the cases go round.
-            cases = [cases[(index + index // 6) % len(cases)]]
-        yield from ((kernel, case) for case in cases)
+    by_tile = itertools.groupby(
+        registry.kernels_for("ptx", target), lambda kernel: getattr(kernel, "tile", kernel)
+    )
+    for index, (_, kernels) in itertools.islice(enumerate(by_tile), share, None, shares):
+        for split, kernel in enumerate(kernels):
+            cases = list(cases_for(kernel, target))
+            if tool != "memcheck":
+                cases = list(map(with_fewer_tiles, cases))
+            # Further splits take the cases in turn, as all do under racecheck, the slowest by far.
+            if split or tool == "racecheck":
+                cases = [cases[(index + split) % len(cases)]] if cases else []
+            yield from ((kernel, case) for case in cases)
 
 
 def with_fewer_tiles(case):
@@ -54,11 +60,15 @@ def main(tool, share, shares):
         print(kernel.name, case.problem, flush=True)
     if not share:
         for dtype in (torch.float16, torch.float32):
-            fp4.quantize(torch.randn(3, 130, 208, dtype=dtype).to(device))
+            for per_row in (False, True):
+                fp4.quantize(torch.randn(3, 130, 208, dtype=dtype).to(device), per_row=per_row)
         x = torch.randn(70, HIDDEN).half().to(device)
         routing = [tensor.to(device) for tensor in random_routing(70, "cpu")]
         for width in (HIDDEN, 37):
             random_experts("fp4", device, width=width)(x, *routing)
+        # Gathering does not pay for so small a layer.
+        gathering.pays = lambda *arguments: True
+        random_experts("16bit", device)(x, *routing)
     torch.cuda.synchronize()
     print("launched")
 

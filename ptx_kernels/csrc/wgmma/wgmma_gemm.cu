@@ -24,8 +24,8 @@ struct Options : ProblemOptions {
   static constexpr bool kFp8 = FP8;
 
   static constexpr bool kWholeKBlocks = WHOLE_K_BLOCKS;
-  static constexpr bool kWideStores =
-      WIDE_STORES;  // Output rows are whole 16 bytes of 16-bit values.
+  // Output rows are whole 16 bytes of 16-bit values.
+  static constexpr bool kWideStores = WIDE_STORES;
   static constexpr int kStagingTokens = STAGING_TOKENS;  // Per TMA store; 0 to store directly.
   static constexpr bool kCanStream = CAN_STREAM;
 
