@@ -1,4 +1,7 @@
-"""Sets vLLM's environment, before anything imports it. Child processes inherit it."""
+"""Sets vLLM's environment, before anything imports it. Child processes inherit it.
+
+A process has one vLLM platform, so it runs either the tests marked `gpu` or the others.
+"""
 
 import os
 import sys
@@ -13,11 +16,7 @@ os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    # The CPU platform, with vLLM's Triton kernels interpreted.
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     # One process fewer for each engine, and tracing with no code generation after it.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -27,6 +26,34 @@ os.environ |= {
     "PYTHONPATH": str(Path(__file__).parents[2]),
 }
 os.environ.pop("HYBRID_FP4_BACKEND", None)
+
+import torch
+
+if HAS_GPU := torch.cuda.is_available():
+    from tests.in_vllm import cuda_stand_ins
+
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    cuda_stand_ins.install()
+else:
+    # The CPU platform, with vLLM's Triton kernels interpreted.
+    os.environ |= {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_INTERPRET": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+
+
+def pytest_collection_modifyitems(items):
+    reason = "needs the GPU hidden: set CUDA_VISIBLE_DEVICES=" if HAS_GPU else "needs a GPU"
+    for item in items:
+        if bool(item.get_closest_marker("gpu")) != HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -9,76 +9,26 @@ import urllib.request
 
 import pytest
 import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM
 from vllm.compilation.counter import compilation_counter
 from vllm.config import CompilationMode
 from vllm.platforms.cpu import CpuPlatform
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models.scheme import read_scheme
 from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
-from tests.checkpoints import DATA, Export, tiny_tokenizer
+from tests.checkpoints import DATA, tiny_tokenizer
+from tests.in_vllm.engines import (
+    NEW_TOKENS,
+    PROMPTS,
+    SMALL_ENGINE,
+    TOP,
+    assert_matches,
+    generate,
+    uneven_export,
+)
 from tests.served import as_stored
 
-PROMPTS = [list(range(3, 120, 9)), [7, 1, 99, 42, 42]]
-NEW_TOKENS, TOP = 6, 20
-ENGINE = {
-    "quantization": "hybrid_fp4",
-    "worker_extension_cls": "tests.in_vllm.worker.Extension",
-    "max_model_len": 64,
-    "max_num_seqs": 4,
-    "kv_cache_memory_bytes": 64 << 20,
-    # vLLM's own ops in torch, since its compiled ones are missing.
-    "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {
-        "enable_jit_warmup": False,
-        "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]},
-    },
-}
-
-
-def uneven_export(exporter):
-    """Exporters give merged parts one global scale. Here each gets its own."""
-    export = Export(DATA / exporter)
-    scheme = read_scheme(export.config["quantization_config"])
-    for key in export.tensors:
-        for layer, gain in {"k_proj": 2, "v_proj": 0.25, "gate_proj": 8, "up_proj": 3}.items():
-            if key.endswith(f"{layer}.{scheme.names[GLOBAL_SCALE]}"):
-                export.tensors[key] = export.tensors[key] * gain ** (-1 if scheme.divides else 1)
-    return export, scheme
-
-
-@torch.no_grad()
-def mean_gap(model, answers):
-    """An answer is a prompt, the new tokens, and for each of those the engine's log-probabilities.
-
-    A mean, because the tiny model's near ties can send a token to another expert.
-    """
-    gaps = []
-    for prompt, tokens, steps in answers:
-        assert len(tokens) == len(steps) == NEW_TOKENS and all(len(step) >= TOP for step in steps)
-        logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
-        for wanted, step in zip(logits.float().log_softmax(-1), steps, strict=True):
-            gaps += [abs(wanted[token].item() - value) for token, value in step.items()]
-    return sum(gaps) / len(gaps)
-
-
-def generate(engine):
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=TOP, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling)
-    answers = []
-    for prompt, result in zip(PROMPTS, results, strict=True):
-        (output,) = result.outputs
-        steps = [{token: one.logprob for token, one in step.items()} for step in output.logprobs]
-        answers.append((prompt, output.token_ids, steps))
-    return answers
-
-
-def assert_matches(answers, model, control, limit):
-    """`control` is a slightly different model, which shows that the limit can tell them apart."""
-    gap, control_gap = mean_gap(model, answers), mean_gap(control, answers)
-    print(f"mean gap {gap:.4f}, and {control_gap:.4f} to the control")
-    assert gap < limit < control_gap
+ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
 
 
 @pytest.fixture

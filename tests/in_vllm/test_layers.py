@@ -1,87 +1,33 @@
 """vLLM's layer classes with our methods, and no engine. Ranks take turns in this one process."""
 
-import contextlib
-import json
 import types
 
 import pytest
 import torch
-from vllm import distributed
-from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.vllm import configs, methods
+from hybrid_fp4.vllm import methods
 from tests import served
-from tests.helpers import CLAMPED, ROOT, relative_error
+from tests.helpers import CLAMPED, relative_error
+from tests.in_vllm.layers import (
+    EXPERTS,
+    HIDDEN,
+    build_experts,
+    config_of,
+    fill,
+    fill_experts,
+    on_rank,
+)
 from tests.layers import assert_close, random_routing
-
-HIDDEN, EXPERTS = 64, 4
 
 pytestmark = pytest.mark.usefixtures("process_group")
 exporters = pytest.mark.parametrize("exporter", ["modelopt", "compressed-tensors"])
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@contextlib.contextmanager
-def on_rank(rank=0, ranks=1, expert_parallel=False, **options):
-    """As while vLLM builds and loads a model."""
-    engine = VllmConfig(additional_config={"hybrid_fp4": options})
-    engine.parallel_config.enable_expert_parallel = expert_parallel
-    engine.scheduler_config.max_num_batched_tokens = 8
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        set_current_vllm_config(engine),
-        set_default_torch_dtype(torch.bfloat16),
-    ):
-        patch.setattr(distributed.get_tp_group(), "rank_in_group", rank)
-        patch.setattr(distributed.get_tp_group(), "world_size", ranks)
-        yield engine
-
-
-def config_of(export, **changes):
-    settings = json.loads((ROOT / "tests/data" / export / "config.json").read_text())
-    return configs.config_for(settings["quantization_config"] | changes)
-
-
-def fill(layer, parts, shard_ids=(None,)):
-    scheme = layer.quant_config.nvfp4_scheme
-    for weight, shard in zip(parts, shard_ids, strict=True):
-        for part, tensor in served.as_stored(weight, scheme).items():
-            parameter = getattr(layer, scheme.names[part])
-            parameter.weight_loader(parameter, tensor, *[shard] * (shard is not None))
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def build_experts(config, inner, **options):
-    sizes = EXPERTS, 3, HIDDEN, inner
-    return FusedMoEFactory(*sizes, quant_config=config, prefix="mlp.experts", **options)
-
-
-def fill_experts(runner, stacks, biases=None):
-    layer = runner.routed_experts
-    scheme, tensors = layer.quant_config.nvfp4_scheme, {}
-    for which, name in enumerate(("gate_proj", "up_proj", "down_proj")[-len(stacks) :]):
-        for expert, weight in enumerate(stacks[which]):
-            for part, tensor in served.as_stored(weight, scheme).items():
-                tensors[f"{expert}.{name}.{scheme.names[part]}"] = tensor
-            if biases:
-                tensors[f"{expert}.{name}.bias"] = biases[which][expert]
-    assert list(layer.load_weights(tensors.items()))
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
 
 
 def inputs(k):
