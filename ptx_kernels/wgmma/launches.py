@@ -149,7 +149,8 @@ def _row_windows(base: Word, rows: int, row_bytes: int, box_rows: int, box_bytes
 
 
 def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
-    mmas_per_group, producer_registers, consumer_registers = tile.registers(problem)
+    registers = tile.registers(problem)
+    mmas_per_group, groups_in_flight = tile.commit_groups(problem)
     defines = problem_defines(problem) | {
         "BLOCK_M": tile.block_m,
         "BLOCK_K": tile.block_k(problem),
@@ -157,6 +158,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "ROW_WARPGROUPS": tile.row_warpgroups,
         "K_WARPGROUPS": tile.k_warpgroups,
         "MMAS_PER_GROUP": mmas_per_group,
+        "GROUPS_IN_FLIGHT": groups_in_flight,
         "PERMUTED": int(tile.is_permuted(problem)),
         "FUSED": int(tile.route == "fused"),
         "PREPASS": int(tile.has_prepass(problem)),
@@ -169,8 +171,8 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "MAX_STAGES": tile.stages(problem, target),
         "STAGE_BYTES": tile.stage_bytes(problem),
         "HEADER_BYTES": tile.header_bytes,
-        "PRODUCER_REGISTERS": producer_registers,
-        "CONSUMER_REGISTERS": consumer_registers,
+        "PRODUCER_REGISTERS": registers.producer,
+        "CONSUMER_REGISTERS": registers.consumer,
     }
     return Source("wgmma/wgmma_gemm.cu", tuple(defines.items()))
 

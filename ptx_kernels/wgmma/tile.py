@@ -35,6 +35,14 @@ class Memory(NamedTuple):
     size: int
 
 
+class Registers(NamedTuple):
+    fragments: int
+    """How many MMAs' weights a consumer has room for."""
+    producer: int
+    consumer: int
+    """For setmaxnreg, like `producer`. 0 if consumers have enough as they are."""
+
+
 class TileConfig(NamedTuple):
     block_m: int
     weight_rows: int
@@ -160,11 +168,7 @@ class TileConfig(NamedTuple):
         # Two CTAs must not fit on one SM, or an early launch would pair them up while others idle.
         return Memory(stages, end, max(end + buffer, target.smem_bytes // 2))
 
-    def registers(self, problem: Problem) -> tuple[int, int, int]:
-        """The MMAs per commit group, then the producers' and consumers' registers for setmaxnreg.
-
-        The last is 0 if consumers have enough as they are.
-        """
+    def registers(self, problem: Problem) -> Registers:
         at_launch = 512 // (self.consumers + 1) // 8 * 8
         producer = {"dense": 32, "list": 40, "experts": 56}[problem.form]
         if self.route == "fused":
@@ -173,8 +177,23 @@ class TileConfig(NamedTuple):
         needed = self.block_m // 2 + (48 if self.is_permuted(problem) else 64)
         needed += 12 * (self.route == "fp8") + 4 * problem.a_row_scales
         mmas_per_stage = self.block_k(problem) * self.token_bytes // 32
-        per_group = 4 if mmas_per_stage == 8 and needed + 32 <= most else 2
-        return per_group, producer, 0 if needed + 8 * per_group < at_launch else most
+        fragments = 8 if mmas_per_stage == 8 and needed + 32 <= most else 4
+        return Registers(fragments, producer, 0 if needed + 4 * fragments < at_launch else most)
+
+    def commit_groups(self, problem: Problem) -> tuple[int, int]:
+        """The MMAs in each, and how many groups are in flight. The choices were timed on an H100.
+
+        Smaller groups spread the dequantization better between the MMAs. But narrow MMAs leave no
+        time for the further waits, and a ragged tile branches on its width for every group.
+        """
+        fragments = self.registers(problem).fragments
+        if self.block_m < 80 or self.m_step(problem) < self.block_m:
+            return fragments // 2, 2
+        if self.row_warpgroups == 2 and self.block_k(problem) == 128:
+            return fragments // 4, 4
+        if self.block_m <= 96 and not self.is_permuted(problem):
+            return 2, 2
+        return fragments // 2, 2
 
 
 def has_wide_stores(problem: Problem) -> bool:

@@ -66,7 +66,8 @@ FUSED, FP8 = TileConfig(32, 128, "fused"), TileConfig(96, 128, "fp8")
 _PATHS = [
     # Split-K, with a buffer of its own and over the stages, and with parts that get no K.
     (WgmmaKernel(NARROW, 3), dense(45, 72, 1056, a_format="bf16", **EVERYTHING)),
-    (WgmmaKernel(DEEP), dense(100, 40, 1056, gate="gelu", a_row_scales=True)),
+    (WgmmaKernel(DEEP), dense(100, 40, 1056, activation="gelu", a_row_scales=True)),
+    (WgmmaKernel(TileConfig(96, 64)), dense(90, 40, 1056, gate="gelu", a_row_scales=True)),
     (WgmmaKernel(DEEP, 2), dense(128, 24, 128, a_format="fp16")),
     (WgmmaKernel(FUSED, 4), experts(37, 24, 288, [0, 2, 1, 35], a_row_scales=True, bias=True)),
     (WgmmaKernel(FP8, 2), listed((1, 136, 32), (70, 9, 1312), a_format="bf16")),

@@ -32,8 +32,8 @@ def kernels_and_cases(tool, share, shares):
 
 
 def with_fewer_tiles(case):
-    """These tools keep state for every block. K stays, so that the ring still wraps."""
-    shapes = tuple((min(m, 40), min(n, 136), k) for m, n, k in case.problem.shapes)
+    """These tools keep state for every block. K stays long enough for the ring to wrap."""
+    shapes = tuple((min(m, 40), min(n, 136), min(k, 1824)) for m, n, k in case.problem.shapes)
     ends = case.ends and tuple(end // 9 for end in case.ends)
     return case._replace(problem=case.problem._replace(shapes=shapes), ends=ends)
 

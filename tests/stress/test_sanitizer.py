@@ -21,6 +21,7 @@ def test_clean(tool, share):
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer, which comes with the CUDA toolkit, must be on the PATH"
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}"]
+    options += ["--show-backtrace", "device"]
     if tool == "memcheck":
         # cuda-bindings probes the driver for newer functions, which would count as errors.
         options += ["--report-api-errors", "no"]

@@ -58,13 +58,14 @@ class MainLoop {
   }
 
  private:
-  // One group of MMAs runs while the weights of the next are dequantized.
+  // The latest groups of MMAs run while the weights of the next are dequantized.
   template <typename Weights>
   DEVICE void run_wgmma(Accumulators& acc, const Work& work, Weights& weights) {
     constexpr int kPerGroup = Config::kMmasPerGroup, kGroups = Config::kMmasPerStage / kPerGroup;
-    static_assert(kGroups % 2 == 0);
+    constexpr int kInFlight = Config::kGroupsInFlight;
+    static_assert(kGroups % kInFlight == 0);
     const uint32_t first_descriptor = descriptor_start(smem_.stage(0) + Stage<Config>::kA);
-    Fragment fragments[2][kPerGroup];
+    Fragment fragments[kInFlight][kPerGroup];
     uint32_t previous_empty = 0;
 #pragma unroll 1
     for (int k_block = work.k_begin + k_warpgroup_; k_block < work.k_end;
@@ -74,17 +75,19 @@ class MainLoop {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         weights.load(smem_.stage(pipeline_.stage), k_block, group * kPerGroup);
-        // This frees the fragments of the group before last.
-        wgmma_wait<1>();
-        if (group == 1 && previous_empty) mbarrier_arrive_as_warp(previous_empty, lane_);
+        // This frees the fragments of the oldest group.
+        wgmma_wait<kInFlight - 1>();
+        if (group == kInFlight - 1 && previous_empty) {
+          mbarrier_arrive_as_warp(previous_empty, lane_);
+        }
 #pragma unroll
         for (int index = 0; index < kPerGroup; ++index) {
-          Fragment& fragment = fragments[group % 2][index];
+          Fragment& fragment = fragments[group % kInFlight][index];
           weights.dequantize(fragment, group * kPerGroup + index);
 #pragma unroll
           for (uint32_t& value : fragment) pin_register(value);
         }
-        issue_group<Config>(acc, fragments[group % 2], descriptor, group * kPerGroup,
+        issue_group<Config>(acc, fragments[group % kInFlight], descriptor, group * kPerGroup,
                             work.panels * kPanelTokens);
       }
       previous_empty = smem_.empty(pipeline_.stage);

@@ -10,6 +10,9 @@
 // One cluster barrier says that every CTA's buffer may be written. A buffer of its own is free from
 // the start, so the barrier costs nothing. A large one lies over the stages, and is free only after
 // the main loop.
+//
+// In a launch with no cluster, ptxas makes that barrier a __syncthreads, which all warps would have
+// to reach at the same instruction. So a lone CTA uses a named barrier.
 template <typename Config>
 class SplitK {
  public:
@@ -20,12 +23,17 @@ class SplitK {
 
   // Every warp calls this once the mbarriers are initialized.
   DEVICE void begin(bool is_consumer) const {
-    if (parts() > 1 && !(is_consumer && reuses_stages())) cluster_arrive_relaxed();
+    if (cluster_nctarank() > 1 && !(is_consumer && reuses_stages())) cluster_arrive_relaxed();
   }
 
   // Every warp calls this before it exits, itself or through one of the next two.
   DEVICE void wait_for_buffers(bool is_consumer) const {
-    if (parts() == 1) return;
+    if (cluster_nctarank() == 1) {
+      if (kKWarpgroups > 1 && is_consumer && reuses_stages()) {
+        bar_sync<Config::kConsumerWarps * kWarpSize>(kConsumersBarrier);
+      }
+      return;
+    }
     if (is_consumer && reuses_stages()) {
       fence_release_shared_cta();
       cluster_arrive_relaxed();
@@ -87,6 +95,8 @@ class SplitK {
 
  private:
   static constexpr int kKWarpgroups = Config::kKWarpgroups;
+  // Tiles whose warpgroups split K store directly, so they use no other named barrier.
+  static constexpr int kConsumersBarrier = 1;
   // The buffer is [owned panel][owning warpgroup][sending part][row warp][lane].
   static constexpr int kWarpBytes = kWarpSize * 16;
   static constexpr int kSlotBytes = Config::kRowWarps * kWarpBytes;

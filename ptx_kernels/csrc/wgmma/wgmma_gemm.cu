@@ -16,7 +16,7 @@ struct Options : ProblemOptions {
   static constexpr int kMStep = M_STEP;  // A ragged tile runs the narrowest multiple that fits.
   static constexpr int kRowWarpgroups = ROW_WARPGROUPS;  // Consumers with rows of their own.
   static constexpr int kKWarpgroups = K_WARPGROUPS;  // Consumers that split the K of the same rows.
-  static constexpr int kMmasPerGroup = MMAS_PER_GROUP;
+  static constexpr int kMmasPerGroup = MMAS_PER_GROUP, kGroupsInFlight = GROUPS_IN_FLIGHT;
 
   static constexpr bool kPermuted = PERMUTED;  // The MMAs read tokens whose K is permuted.
   static constexpr bool kFused = FUSED;        // This kernel permutes them itself.
