@@ -35,6 +35,7 @@ def test_clean(tool, share):
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
         text=True,
+        timeout=900,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "launched" in result.stdout

@@ -22,8 +22,8 @@ class SplitK {
   static DEVICE uint32_t parts() { return cluster_nctarank() * kKWarpgroups; }
 
   // Every warp calls this once the mbarriers are initialized.
-  DEVICE void begin(bool is_consumer) const {
-    if (cluster_nctarank() > 1 && !(is_consumer && reuses_stages())) cluster_arrive_relaxed();
+  DEVICE void begin() const {
+    if (cluster_nctarank() > 1 && !reuses_stages()) cluster_arrive_relaxed();
   }
 
   // Every warp calls this before it exits, itself or through one of the next two.
@@ -34,7 +34,8 @@ class SplitK {
       }
       return;
     }
-    if (is_consumer && reuses_stages()) {
+    // Producers could arrive at the start, but under compute-sanitizer that hangs.
+    if (reuses_stages()) {
       fence_release_shared_cta();
       cluster_arrive_relaxed();
     }

@@ -126,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   if constexpr (!Config::kPrepass) griddepcontrol_launch_dependents();
   set_up(params, smem, warp);
   const SplitK<Config> split_k(params, smem);
-  split_k.begin(warp < Config::kConsumerWarps);
+  split_k.begin();
   // Otherwise each warp that reads global memory waits once it has found its first tile.
   if constexpr (!Config::kTilesKnownEarly) griddepcontrol_wait();
 
