@@ -14,7 +14,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 
 _SHORT_LIST = 8
-_FINALISTS = 16
+_FINALISTS = 8
 
 
 class Estimated(NamedTuple):

@@ -10,6 +10,7 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, Words, layout_of
 
 _OPERAND_MEMBERS = tuple(field.name.lower().replace("_", ".", 1) for field in Field)
+_FIRST_FIELD = Field(0)
 _ACTIVATION_PARAMETERS = 3
 _LISTED_IN_PARAMS = 8
 _UPLOAD_BYTES = 31 * 1024  # A kernel's parameters may take 32,764 bytes.
@@ -37,7 +38,7 @@ def problem_defines(problem: Problem) -> dict[str, int | str]:
 
 def group_struct(problem: Problem, group: int) -> Struct:
     m, n, k = problem.shapes[group]
-    words = Words(operand(group, Field(0)).position, _OPERAND_MEMBERS)
+    words = Words(operand(group, _FIRST_FIELD).position, _OPERAND_MEMBERS)
     parameters = Array(problem.epilogue.parameters or (0.0,), _ACTIVATION_PARAMETERS)
     return Struct(words, m=m, n=n, k=k, count=problem.count, activation_parameters=parameters)
 

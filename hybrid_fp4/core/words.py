@@ -3,6 +3,7 @@
 A call's words are the scratch buffer's address, then each group's `Operands.words()`.
 """
 
+import functools
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
@@ -20,6 +21,7 @@ class Word(NamedTuple):
     offset: int = 0
 
 
+@functools.cache
 def operand(group: int, field: Field) -> Word:
     return Word(1 + group * len(Field) + field)
 

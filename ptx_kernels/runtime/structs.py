@@ -7,7 +7,7 @@ that the host will use, and the compiler asserts them, so the two cannot drift a
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hybrid_fp4.core.arithmetic import round_up
@@ -84,6 +84,7 @@ _SCALARS = {
     Word: Layout("q", 8, 8),
     TensorMap: Layout(f"{TENSOR_MAP_BYTES}s", TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT),
 }
+_LEAF_TYPES = {*_SCALARS, Words}
 
 
 def layout_of(argument: Argument) -> Layout:
@@ -107,16 +108,17 @@ def leaves_of(argument: Argument) -> list[Leaf]:
     """In the order of their offsets."""
     leaves: list[Leaf] = []
 
-    def visit(values: Sequence[Argument]) -> None:
+    def visit(values: Iterable[Argument]) -> None:
         for value in values:
-            if isinstance(value, Struct):
-                visit([*value.fields.values()])
+            # A long list has thousands of leaves, so they are told apart first.
+            if type(value) in _LEAF_TYPES:
+                leaves.append(value)  # type: ignore[arg-type]
+            elif isinstance(value, Struct):
+                visit(value.fields.values())
             elif isinstance(value, Array):
                 visit(value.items)
             elif isinstance(value, Bytes):
                 visit([value.content])
-            else:
-                leaves.append(value)
 
     visit([argument])
     return leaves
