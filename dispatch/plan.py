@@ -70,7 +70,7 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
 
 
 def _forced(problem: Problem, target: Target, backend: str) -> Choice:
-    for kernel, reason in _measured(problem, target):
+    for kernel, reason in _measured(problem, target, backend):
         if kernel.backend == backend:
             return Choice(kernel, f"{backend} was forced; {reason}")
     if kernels := _any_that_runs(backend, problem, target):
@@ -81,7 +81,7 @@ def _forced(problem: Problem, target: Target, backend: str) -> Choice:
 
 def _automatic(problem: Problem, target: Target) -> Iterator[Choice]:
     """Triton serves every problem. A PTX family takes over where it says that it suits."""
-    yield from _measured(problem, target)
+    yield from _measured(problem, target, "auto")
     suited = _estimated_winners(_suited("ptx", problem, target), problem, target)
     near = suited[:1]
     near += [one for one in suited[1:] if one.microseconds <= _NEAR * suited[0].microseconds]
@@ -132,7 +132,17 @@ def _by_heuristic(kernel: Kernel) -> str:
     return f"heuristic: lowest estimate, in the {registry.family_of(kernel).name} family"
 
 
-def _measured(problem: Problem, target: Target) -> list[Choice]:
+def _measured(problem: Problem, target: Target, backend: str) -> list[Choice]:
+    """Where the heuristic makes no use of `allow_fp8`, an entry without it serves too."""
+    own = _from_table(problem, target)
+    if own or not problem.allow_fp8:
+        return own
+    exact = _from_table(problem._replace(allow_fp8=False), target)
+    rounds = exact and choose(problem, target._replace(name=""), backend).kernel.rounds_to_fp8
+    return [] if rounds else exact
+
+
+def _from_table(problem: Problem, target: Target) -> list[Choice]:
     """From the card's tuning table: for this very problem, or else for the nearest M that fits."""
     if not target.name:
         return []

@@ -179,6 +179,12 @@ def test_an_exact_entry_does_not_keep_fp8_from_a_problem_that_allows_it(table_pa
     assert plan.choose(problem._replace(allow_fp8=True), card, "auto").kernel.rounds_to_fp8
 
 
+def test_an_exact_entry_serves_a_problem_that_would_not_round_anyway(table_path):
+    problem, card = parse_shape("4x4096x7168", "bf16"), HOPPER._replace(name="Test Card")
+    tuning.update_table(table_path, "Test Card", {tuning.key_of(problem): {"decode_64x64": 1.0}})
+    assert plan.choose(problem._replace(allow_fp8=True), card, "auto").kernel.name == "decode_64x64"
+
+
 @pytest.mark.parametrize(
     ("m", "is_served"), [(128, True), (127, True), (124, True), (129, False), (40, False)]
 )
