@@ -52,13 +52,13 @@ def check_product(
     """Checks the arguments of any product but a list of groups."""
     dual, grouped = "dual" in op, "grouped" in op
     b_name = "b1" if dual else "b"
-    a_format = _check_pair(a, b, "a", b_name)
+    a_format, a_shape, b_shape = _check_pair(a, b, "a", b_name)
     if dual:
         _check_up(b, b2)
     check_activation(activation, dual)
     require_bool("allow_fp8", allow_fp8)
-    *leading, k = a.shape
-    *stack, n, _ = b.shape
+    *leading, k = a_shape
+    *stack, n, _ = b_shape
     if grouped:
         check_rank("a", a, ("T", "K"))
         check_rank(b_name, b, ("E", "N", "K"))
@@ -125,19 +125,20 @@ def check_groups(
     biases, out = (others[:count], others[count:]) if has_bias else ((), others)
     check_activation(activation, gated=False)
     require_bool("allow_fp8", allow_fp8)
-    a_format = _check_pair(a[0], b[0], "a[0]", "b[0]")
+    a_format, _, _ = _check_pair(a[0], b[0], "a[0]", "b[0]")
     dtype = _output_dtype(a[0], out[0] if out else None, out_dtype, "out[0]")
     device = b[0].device
     shapes = []
     for index, (rows, weights) in enumerate(zip(a, b, strict=True)):
         a_name, b_name = f"a[{index}]", f"b[{index}]"
-        own_format = _check_pair(rows, weights, a_name, b_name)
+        own_format, a_shape, b_shape = _check_pair(rows, weights, a_name, b_name)
         if own_format != a_format:
             raise TypeError(f"{a_name} must be {a_format}, like a[0], got {own_format}")
-        check_rank(a_name, rows, ("M", "K"))
-        check_rank(b_name, weights, ("N", "K"))
+        if len(a_shape) != 2 or len(b_shape) != 2:
+            check_rank(a_name, rows, ("M", "K"))
+            check_rank(b_name, weights, ("N", "K"))
         require_device(b_name, weights.device, "b[0]", device)
-        m, (n, k) = rows.shape[0], weights.shape
+        m, n, k = a_shape[0], b_shape[0], b_shape[1]
         check_sizes(m, n, k)
         shapes.append((m, n, k))
         if biases and biases[index] is not None:
@@ -146,7 +147,7 @@ def check_groups(
             require_tensor(f"out[{index}]", out[index], (dtype,))
             _check_out(out[index], (m, n), device, f"out[{index}]")
     epilogue = Epilogue.of(False, activation, FLOAT_NAMES[dtype])
-    row_scales = any(_has_row_scales(rows) for rows in a)
+    row_scales = a_format == "fp4" and any(map(_has_row_scales, a))
     problem = Problem("list", tuple(shapes), 1, epilogue, a_format, 0, row_scales, allow_fp8)
     return Checked(problem, tuple((m, n) for m, n, _ in shapes), dtype, device)
 
@@ -163,14 +164,14 @@ def check_group_count(count: int) -> None:
 
 def check_sizes(rows: int, n: int, k: int, matrices: int = 1) -> None:
     """`rows` counts all of `a`, and `matrices` is the length of the stack of weights."""
-    for what, size, limit in (
-        ("K", k, MAX_K),
-        ("the length of a stack", matrices, MAX_BATCH),
-        ("N, over the whole stack,", matrices * n, MAX_ROWS),
-        ("the values of the weights", matrices * n * k, MAX_VALUES),
-    ):
-        if size > limit:
-            raise _too_large(what, size, limit)
+    if k > MAX_K:
+        raise _too_large("K", k, MAX_K)
+    if matrices > MAX_BATCH:
+        raise _too_large("the length of a stack", matrices, MAX_BATCH)
+    if matrices * n > MAX_ROWS:
+        raise _too_large("N, over the whole stack,", matrices * n, MAX_ROWS)
+    if matrices * n * k > MAX_VALUES:
+        raise _too_large("the values of the weights", matrices * n * k, MAX_VALUES)
     check_rows(rows, n, k)
 
 
@@ -199,8 +200,10 @@ def _too_large(what: str, size: int, limit: int) -> ValueError:
     return ValueError(f"{what} must be at most {limit}, got {size}")
 
 
-def _check_pair(a: Activations, b: NVFP4Tensor, a_name: str, b_name: str) -> str:
-    """Returns the format of `a`."""
+def _check_pair(
+    a: Activations, b: NVFP4Tensor, a_name: str, b_name: str
+) -> tuple[str, torch.Size, torch.Size]:
+    """Returns the format of `a`, and both shapes, which an `NVFP4Tensor` is slow to work out."""
     require_nvfp4(b_name, b)
     if isinstance(a, NVFP4Tensor):
         a_format = "fp4"
@@ -211,13 +214,14 @@ def _check_pair(a: Activations, b: NVFP4Tensor, a_name: str, b_name: str) -> str
             f"{a_name} must be an NVFP4Tensor, or an fp16 or bf16 tensor [..., K], "
             f"got {describe(a)}"
         )
-    if a.shape[-1] != b.shape[-1]:
+    a_shape, b_shape = a.shape, b.shape
+    if a_shape[-1] != b_shape[-1]:
         raise ValueError(
             f"{a_name} and {b_name} must have the same K, their last dimension, "
-            f"got {list(a.shape)} and {list(b.shape)}"
+            f"got {list(a_shape)} and {list(b_shape)}"
         )
     require_device(a_name, a.device, b_name, b.device)
-    return a_format
+    return a_format, a_shape, b_shape
 
 
 def _has_row_scales(a: Activations) -> bool:
