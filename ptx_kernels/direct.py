@@ -67,10 +67,10 @@ class DirectKernel(PtxKernel):
         start = _TIMES.cta + _TIMES.search * (problem.form != "dense")
         tiles, places = sum(number for number, _, _ in runs), target.sms * self.ctas_per_sm
         resident_warps = self.warps * min(self.ctas_per_sm, ceil_div(tiles, target.sms))
+        wait = _TIMES.wait if self.loads_ahead(target) else _TIMES.unhidden_wait
         for number, tokens, k in runs:
             steps = ceil_div(k, _BLOCK_K)
             step = self._step_time(tokens, problem.a_format, resident_warps)
-            wait = _TIMES.wait if self.loads_ahead(target) else _TIMES.unhidden_wait
             issues.append((number, steps * step + _TIMES.warp * self.warps))
             turns = ceil_div(steps, self.warps)
             waits.append((number, start + turns * (wait + _TIMES.lone_step * step)))

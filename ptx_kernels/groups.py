@@ -1,5 +1,6 @@
 """Builds the structs of `csrc/common/group.cuh`, and the macros that every product takes."""
 
+import functools
 from collections.abc import Sequence
 
 from hybrid_fp4.core.arithmetic import ceil_div
@@ -10,8 +11,8 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, Words, layout_of
 
 _OPERAND_MEMBERS = tuple(field.name.lower().replace("_", ".", 1) for field in Field)
-_FIRST_FIELD = Field(0)
 _ACTIVATION_PARAMETERS = 3
+_NO_PARAMETERS = Array((0.0,), _ACTIVATION_PARAMETERS)
 _LISTED_IN_PARAMS = 8
 _UPLOAD_BYTES = 31 * 1024  # A kernel's parameters may take 32,764 bytes.
 _UPLOAD_THREADS = 64
@@ -38,9 +39,15 @@ def problem_defines(problem: Problem) -> dict[str, int | str]:
 
 def group_struct(problem: Problem, group: int) -> Struct:
     m, n, k = problem.shapes[group]
-    words = Words(operand(group, _FIRST_FIELD).position, _OPERAND_MEMBERS)
-    parameters = Array(problem.epilogue.parameters or (0.0,), _ACTIVATION_PARAMETERS)
+    words = _operand_words(group)
+    given = problem.epilogue.parameters
+    parameters = Array(given, _ACTIVATION_PARAMETERS) if given else _NO_PARAMETERS
     return Struct(words, m=m, n=n, k=k, count=problem.count, activation_parameters=parameters)
+
+
+@functools.cache
+def _operand_words(group: int) -> Words:
+    return Words(operand(group, Field(0)).position, _OPERAND_MEMBERS)
 
 
 class ProgramBuilder:

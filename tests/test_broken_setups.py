@@ -13,12 +13,10 @@ from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.estimates import CONSTANTS
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES, Target
-from hybrid_fp4.core.words import Word
 from hybrid_fp4.dispatch import gathering, passes, plan, ranking, runners
 from hybrid_fp4.ptx_kernels.base import PtxKernel
 from hybrid_fp4.ptx_kernels.runtime import compiler, driver
 from hybrid_fp4.ptx_kernels.runtime.launch import Program, Source
-from hybrid_fp4.ptx_kernels.runtime.structs import TensorMap
 from tests.helpers import assert_right, run_python
 from tests.layers import HIDDEN, random_experts, random_routing
 
@@ -144,7 +142,8 @@ def test_a_gpu_that_is_newer_than_nvrtc():
 )
 def test_a_small_tensors_map_is_mended_for_old_drivers(monkeypatch, version, pitch, is_cleared):
     monkeypatch.setattr(driver.cuda, "cuDriverGetVersion", lambda: (0, version))
-    mended = driver._mended(b"\xff" * 128, TensorMap(Word(0), (64, 2), (pitch,), (64, 2)))
+    *_, span = driver._map_arguments((64, 2), (pitch,), (64, 2), 0)
+    mended = driver._mended(b"\xff" * 128, span)
     assert int.from_bytes(mended, "little") == 2**1024 - 1 - is_cleared * 2**85
 
 

@@ -38,9 +38,9 @@ def call_words(scratch_address: int, groups: Sequence[Operands]) -> list[int]:
 
 
 class Template:
-    """Constants, `Word`s and ranges of words in a row, which one gather fills in."""
+    """Constants and `Word`s in a row, which one gather fills in."""
 
-    def __init__(self, items: Sequence[float | Word | range]) -> None:
+    def __init__(self, items: Sequence[float | Word]) -> None:
         constants: list[float] = []
         sources: list[int] = []
         self._shifted: list[tuple[int, int]] = []
@@ -49,8 +49,6 @@ class Template:
                 if item.offset:
                     self._shifted.append((len(sources), item.offset))
                 sources.append(item.position)
-            elif type(item) is range:
-                sources += item
             else:
                 # Constants follow the words, whose number is not known here, so they are counted
                 # from the end.

@@ -191,33 +191,41 @@ def _launch_config(
     return config
 
 
-@functools.lru_cache(maxsize=16384)
 def _encode_map(tensor_map: TensorMap, base: int) -> bytes:
+    # Which word holds the address is no part of a map, so it stays out of the caches' keys.
+    return _encoded(tensor_map[1:], base)
+
+
+@functools.lru_cache(maxsize=16384)
+def _encoded(tiling: tuple[Any, ...], base: int) -> bytes:
     """A weight's map outlasts the other addresses of its calls. The key is all that it holds."""
-    _, dims, strides, box, swizzle = tensor_map
-    encoded = _checked(
-        *cuda.cuTensorMapEncodeTiled(
-            _BYTES,
-            len(dims),
-            base,
-            list(map(_uint64, dims)),
-            list(map(_uint64, strides)),
-            list(map(_uint32, box)),
-            [_uint32(1)] * len(dims),
-            _NOT_INTERLEAVED,
-            _SWIZZLES[swizzle],
-            _L2_256B,
-            _ZERO_FILL,
-        )
+    rank, arguments, span = _map_arguments(*tiling)
+    encoded = _checked(*cuda.cuTensorMapEncodeTiled(_BYTES, rank, base, *arguments))
+    return _mended(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES), span)
+
+
+@functools.lru_cache(maxsize=4096)
+def _map_arguments(
+    dims: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
+) -> tuple[int, tuple[Any, ...], int]:
+    """The rank, the driver's arguments after the address, and the bytes that the tensor spans."""
+    arguments = (
+        list(map(_uint64, dims)),
+        list(map(_uint64, strides)),
+        list(map(_uint32, box)),
+        [_uint32(1)] * len(dims),
+        _NOT_INTERLEAVED,
+        _SWIZZLES[swizzle],
+        _L2_256B,
+        _ZERO_FILL,
     )
-    return _mended(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES), tensor_map)
+    steps = zip(dims, (1, *strides), strict=True)
+    return len(dims), arguments, 1 + sum((size - 1) * stride for size, stride in steps)
 
 
-def _mended(encoded: bytes, tensor_map: TensorMap) -> bytes:
+def _mended(encoded: bytes, span: int) -> bytes:
     """The driver may set a bit that is wrong for a small tensor with gaps, and Blackwell then
     faults. CUTLASS clears it up to CUDA 13.1, but the fault is also reported for 13.2 and 13.3."""
-    steps = zip(tensor_map.dims, (1, *tensor_map.strides), strict=True)
-    span = 1 + sum((size - 1) * stride for size, stride in steps)
     if span >= _SMALL_TENSOR_BYTES or _driver_version() > _LAST_FAULTY_DRIVER:
         return encoded
     mended = bytearray(encoded)

@@ -2,8 +2,9 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from hybrid_fp4.core.words import Template, Word
+from hybrid_fp4.core.words import Word
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct, TensorMap, Words, layout_of, leaves_of
 
 MapEncoder = Callable[[TensorMap, int], bytes]
@@ -16,23 +17,31 @@ class Packer:
     def __init__(self, params: Struct, encode: MapEncoder) -> None:
         self._pack = struct.Struct("<" + layout_of(params).format).pack
         self._encode = encode
-        self._maps: list[tuple[int, TensorMap]] = []
-        items: list[float | Word | range] = []
-        place = 0
+        # Constants stand in their places. Each call fills in the others, which are kept by place.
+        self._values: list[Any] = []
+        self._words: dict[int, Word] = {}
+        self._runs: dict[int, Words] = {}
+        self._maps: dict[int, TensorMap] = {}
+        values = self._values
         for leaf in leaves_of(params):
-            if isinstance(leaf, Words):
-                items.append(range(leaf.first, leaf.first + len(leaf.names)))
-                place += len(leaf.names)
+            if type(leaf) is Word:
+                self._words[len(values)] = leaf
+            elif type(leaf) is TensorMap:
+                self._maps[len(values)] = leaf
+            elif type(leaf) is Words:
+                self._runs[len(values)] = leaf
+                values += leaf.names
                 continue
-            if isinstance(leaf, TensorMap):
-                self._maps.append((place, leaf))
-                leaf = leaf.base
-            items.append(leaf)
-            place += 1
-        self._fill = Template(items).fill
+            values.append(leaf)
 
     def __call__(self, words: Sequence[int]) -> bytes:
-        values = self._fill(words)
-        for place, tensor_map in self._maps:
-            values[place] = self._encode(tensor_map, values[place])
+        values, encode = self._values.copy(), self._encode
+        for place, word in self._words.items():
+            values[place] = words[word.position] + word.offset
+        for place, run in self._runs.items():
+            first, count = run.first, len(run.names)
+            values[place : place + count] = words[first : first + count]
+        for place, tensor_map in self._maps.items():
+            base = tensor_map.base
+            values[place] = encode(tensor_map, words[base.position] + base.offset)
         return self._pack(*values)

@@ -49,12 +49,14 @@ class Bytes(NamedTuple):
 
 
 class Struct:
-    """Members in the order given. `words` are the first."""
+    """Members in the order given. `words` are the first. They must not change afterwards."""
 
-    __slots__ = ("fields",)
+    __slots__ = ("fields", "layout")
 
     def __init__(self, words: Words | None = None, /, **fields: Argument) -> None:
         self.fields: dict[str, Argument] = fields if words is None else {"": words, **fields}
+        self.layout: Layout | None = None
+        """Kept by `layout_of`."""
 
 
 Leaf = int | float | Word | Words | TensorMap
@@ -89,13 +91,12 @@ _LEAF_TYPES = {*_SCALARS, Words}
 
 def layout_of(argument: Argument) -> Layout:
     if isinstance(argument, Struct):
-        return _struct_layout(tuple((name, layout_of(v)) for name, v in argument.fields.items()))
+        if argument.layout is None:
+            fields = argument.fields
+            argument.layout = _struct_layout(tuple(fields), tuple(map(layout_of, fields.values())))
+        return argument.layout
     if isinstance(argument, Array):
-        item, count = layout_of(argument.items[0]), len(argument.items)
-        spare = max(argument.length - count, 0) * item.size
-        members = tuple(_nested("[0]", 0, item))
-        size = count * item.size + spare
-        return Layout(f"{item.format * count}{spare}x", size, item.alignment, members)
+        return _array_layout(layout_of(argument.items[0]), len(argument.items), argument.length)
     if isinstance(argument, Bytes):
         content = layout_of(argument.content)
         return Layout(content.format, content.size, alignment=8)
@@ -125,17 +126,25 @@ def leaves_of(argument: Argument) -> list[Leaf]:
 
 
 @functools.lru_cache(maxsize=256)
-def _struct_layout(fields: tuple[tuple[str, Layout], ...]) -> Layout:
+def _struct_layout(names: tuple[str, ...], fields: tuple[Layout, ...]) -> Layout:
     formats, end = "", 0
     members: list[Member] = []
-    for name, field in fields:
+    for name, field in zip(names, fields, strict=True):
         offset = round_up(end, field.alignment)
         formats += f"{offset - end}x{field.format}"
         members += _nested(name, offset, field) if name else field.members
         end = offset + field.size
-    alignment = max(field.alignment for _, field in fields)
+    alignment = max(field.alignment for field in fields)
     size = round_up(end, alignment)
     return Layout(f"{formats}{size - end}x", size, alignment, tuple(members))
+
+
+@functools.lru_cache(maxsize=256)
+def _array_layout(item: Layout, count: int, length: int) -> Layout:
+    spare = max(length - count, 0) * item.size
+    members = tuple(_nested("[0]", 0, item))
+    size = count * item.size + spare
+    return Layout(f"{item.format * count}{spare}x", size, item.alignment, members)
 
 
 @functools.cache
