@@ -1,12 +1,13 @@
 """Parameter packing and the kernel cache."""
 
+import functools
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hybrid_fp4.core.words import Word
-from hybrid_fp4.ptx_kernels.runtime import compiler, disk_cache
+from hybrid_fp4.ptx_kernels.runtime import compiler, disk_cache, driver
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Source
 from hybrid_fp4.ptx_kernels.runtime.packing import Packer
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, TensorMap, Words
@@ -34,6 +35,38 @@ def test_parameters_are_laid_out_as_in_c():
     packed = Packer(params, lambda _, base: bytes([base]) * 128)([1, 2**40])
     wanted = 1, 2**40, -1, 2**40 + 2, b"\x11" * 128, 7, 8, 0.5
     assert packed == struct.pack("<qqi4xq32x128si60xi8xf48x", *wanted)
+
+
+def test_a_packer_keeps_nothing_of_an_earlier_call():
+    records = [Struct(Words(first, ("x", "y")), z=Word(0, first), n=first) for first in (3, 1)]
+    pack = Packer(Struct(records=Array(records)), driver._encode_map)
+    for base, x, y, u, v in ([10, 11, 12, 13, 14], [20, 21, 22, 23, 24]):
+        wanted = struct.pack("<" + "qqqi4x" * 2, u, v, base + 3, 3, x, y, base + 1, 1)
+        assert pack([base, x, y, u, v]) == wanted
+
+
+def test_a_tensor_map_is_encoded_once_for_each_address_and_tiling(monkeypatch):
+    calls = []
+
+    def encode(kind, rank, base, dims, strides, box, steps, interleave, swizzle, *others):
+        lists = (tuple(map(int, one)) for one in (dims, strides, box, steps))
+        calls.append((rank, base, *lists, swizzle))
+        return 0, driver.cuda.CUtensorMap()
+
+    monkeypatch.setattr(driver.cuda, "cuTensorMapEncodeTiled", encode)
+    monkeypatch.setattr(driver.cuda, "cuDriverGetVersion", lambda: (0, 13000))
+    # A cache of its own keeps these maps from the tests that launch.
+    monkeypatch.setattr(driver, "_encoded", functools.cache(driver._encoded.__wrapped__))
+    first = TensorMap(Word(1), (64, 8), (64,), (32, 8))
+    changes = {"dims": (64, 9), "strides": (80,), "box": (32, 4), "swizzle": 32}
+    distinct = [(first, 256), (first, 512)]
+    distinct += [(first._replace(**{name: value}), 256) for name, value in changes.items()]
+    for tensor_map, base in [*distinct, (first._replace(base=Word(24)), 256)]:
+        driver._encode_map(tensor_map, base)
+    assert calls == [
+        (2, base, dims, strides, box, (1, 1), driver._SWIZZLES[swizzle])
+        for (_, dims, strides, box, swizzle), base in distinct
+    ]
 
 
 @pytest.mark.parametrize(

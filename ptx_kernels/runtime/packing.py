@@ -17,7 +17,7 @@ class Packer:
     def __init__(self, params: Struct, encode: MapEncoder) -> None:
         self._pack = struct.Struct("<" + layout_of(params).format).pack
         self._encode = encode
-        # Constants stand in their places. Each call fills in the others, which are kept by place.
+        # One item for each value to pack. A call keeps the constants, and replaces the others.
         self._values: list[Any] = []
         self._words: dict[int, Word] = {}
         self._runs: dict[int, Words] = {}
