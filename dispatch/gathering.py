@@ -1,6 +1,6 @@
 """Whether an MoE layer's first product should gather its own tokens.
 
-Otherwise `spread` copies them for it. A kernel with a prepass would then copy them a second time.
+Otherwise `spread` writes a copy of a token for each of its picks.
 """
 
 import functools
@@ -11,12 +11,11 @@ from hybrid_fp4.dispatch import plan, ranking, registry
 
 
 @functools.lru_cache(maxsize=4096)
-def pays(problem: Problem, target: Target, backend: str) -> bool:
-    """`problem` is the usual one, on copied rows."""
+def pays(gathered: Problem, target: Target, backend: str) -> bool:
+    problem = gathered._replace(a_picks=0)
     usual = plan.choose(problem, target, backend).kernel
     if usual.backend != "ptx":
         return False
-    gathered = problem._replace(a_gathered=True)
     for family in registry.families_for("ptx", target):
         if family.copy_time and (best := ranking.best_of(family, gathered, target)):
             own = best.kernel.estimate(gathered, target)

@@ -54,7 +54,7 @@ def warmup(
 
     most_rows: dict[torch.device, dict[Problem, int]] = defaultdict(dict)
     for layer, one in itertools.product(layers, [dtype] if dtype else _dtypes(module, layers)):
-        for problem, device in _problems_of(layer, one):
+        for problem, device in _problems_of(layer, one, top_k):
             picks = top_k if problem.form == "experts" else 1
             most_rows[device][problem] = min(max_tokens * picks, MAX_ROWS)
     for device, problems in most_rows.items():
@@ -90,7 +90,9 @@ def _dtypes(module: torch.nn.Module, layers: list[Layer]) -> list[torch.dtype]:
 
 
 @torch.no_grad()
-def _problems_of(layer: Layer, dtype: torch.dtype) -> list[tuple[Problem, torch.device]]:
+def _problems_of(
+    layer: Layer, dtype: torch.dtype, top_k: int
+) -> list[tuple[Problem, torch.device]]:
     """Calls the layer on one token. The products are only noted; the passes around them do run."""
     codes = next(part for name, part in layer.named_buffers() if name.endswith("codes"))
     x = torch.zeros(1, 2 * codes.shape[-1], dtype=dtype, device=codes.device)
@@ -99,9 +101,9 @@ def _problems_of(layer: Layer, dtype: torch.dtype) -> list[tuple[Problem, torch.
             _route_one_token(layer, x)
         else:
             layer.forward(x)
-    problems = [problem._replace(a_gathered=False) for problem, _ in noted]
+    problems = [problem._replace(a_picks=0) for problem, _ in noted]
     if isinstance(layer, Experts) and layer.activations == "16bit" and dtype != torch.float32:
-        problems += [first._replace(a_gathered=True) for first in problems[:1]]
+        problems += [first._replace(a_picks=top_k) for first in problems[:1]]
     return [(problem, x.device) for problem in problems if all(problem.shapes[0])]
 
 

@@ -9,6 +9,7 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.examples import example_programs
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
+from tests.gathered import gathering_cases
 
 MMA_OF_FAMILY = {
     "direct": r"mma\.sync",
@@ -27,7 +28,9 @@ def distinct_builds(family, target):
     """Kernels that differ only in their launch share their sources."""
     builds = {}
     for kernel in family.kernels:
-        for index, case in enumerate(cases_for(kernel, target)):
+        for index, case in enumerate(
+            [*cases_for(kernel, target), *gathering_cases(kernel, target)]
+        ):
             sources, name = sources_of(kernel, case, target), f"{target.arch}-{kernel.name}-{index}"
             builds.setdefault(sources, pytest.param(kernel, sources, target, id=name))
     return list(builds.values())

@@ -10,27 +10,53 @@ from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import gathering, plan
+from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
+from tests.gathered import gathered_and_copied, gathering_cases
 from tests.helpers import assert_right, captured
 from tests.layers import random_routing, random_weight
 
 HOPPER = ARCHITECTURES["sm_90"]
+GATHERING_TILES = [tile for tile in TILES if gathering_cases(WgmmaKernel(tile), HOPPER)]
 
 
 def qwen(tokens):
-    return parse_shape(f"grouped_dual_gemm {8 * tokens}x768x2048 E=128", "bf16")
+    problem = parse_shape(f"grouped_dual_gemm {8 * tokens}x768x2048 E=128", "bf16")
+    return problem._replace(a_picks=8)
 
 
-def test_it_pays_only_for_many_rows_on_a_kernel_with_a_prepass():
+def test_it_pays_only_for_many_rows_on_hopper():
     many = qwen(4096)._replace(allow_fp8=True)
     assert gathering.pays(many, HOPPER, "auto")
-    assert plan.choose(many._replace(a_gathered=True), HOPPER, "auto").kernel.rounds_to_fp8
-    assert not plan.choose(
-        qwen(4096)._replace(a_gathered=True), HOPPER, "auto"
-    ).kernel.rounds_to_fp8
+    assert plan.choose(many, HOPPER, "auto").kernel.rounds_to_fp8
+    assert not plan.choose(qwen(4096), HOPPER, "auto").kernel.rounds_to_fp8
     assert not gathering.pays(qwen(1), HOPPER, "auto")
     assert not gathering.pays(many, HOPPER, "triton")
     assert not gathering.pays(many, HOPPER, "reference")
     assert not gathering.pays(many, ARCHITECTURES["sm_100"], "auto")
+
+
+def test_scratch_holds_each_token_once():
+    program = plan.choose(qwen(4096), HOPPER, "auto").kernel.program(qwen(4096), HOPPER)
+    assert program.scratch_bytes == 4096 * 2048 * 2
+
+
+def test_tokens_beyond_a_32_bit_offset_are_copied():
+    assert gathering.pays(qwen(1 << 20), HOPPER, "auto")
+    assert not gathering.pays(qwen((1 << 20) + 1), HOPPER, "auto")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", GATHERING_TILES, ids=str)
+def test_every_tile_gathers(tile):
+    device = default_device()
+    if (target := target_of(device)).capability != 90:
+        pytest.skip("only the wgmma kernels gather")
+    for split, sms in ((1, target.sms), (1, 3), (2, target.sms), (3, target.sms)):
+        kernel = WgmmaKernel(tile, split)
+        for case in gathering_cases(kernel, target):
+            gathered, copied = gathered_and_copied(case, device)
+            kernel.load(case.problem, target._replace(sms=sms), device)([gathered])
+            assert_right(case.problem, [copied], kernel.rounds_to_fp8)
 
 
 @pytest.fixture

@@ -38,8 +38,16 @@ def product(
     if picks and experts and n and k:
         name = FLOAT_NAMES[x.dtype]
         epilogue = Epilogue.of(b2 is not None, activation, name)
-        usual = Problem("experts", ((picks, n, k),), experts, epilogue, name, allow_fp8=allow_fp8)
-        if gathering.pays(usual, target_of(x.device), backend):
+        problem = Problem(
+            "experts",
+            ((picks, n, k),),
+            experts,
+            epilogue,
+            name,
+            allow_fp8=allow_fp8,
+            a_picks=index.shape[1],
+        )
+        if gathering.pays(problem, target_of(x.device), backend):
             offsets = index.new_empty(experts + picks, dtype=torch.int32)
             ends, places = offsets[:experts], offsets.new_empty(index.shape)
             _check_product(op, x[:1].expand(picks, k), *weights, ends, None, None, allow_fp8)
@@ -47,7 +55,7 @@ def product(
                 group = Operands(x, b, x.new_empty(picks, n), b2, bias, offsets, bias2)
                 # If no kernel that gathers can be loaded, the usual product warns or raises.
                 with contextlib.suppress(UnsupportedError):
-                    execute(usual._replace(a_gathered=True), (group,), x.device, backend)
+                    execute(problem, (group,), x.device, backend)
                     return group.out, ends, places
     rows, ends, places = passes.spread(x, index, experts)
     return eager.product(op, rows, *weights, ends, None, None, allow_fp8, backend), ends, places

@@ -39,9 +39,13 @@ class Problem(NamedTuple):
     """Whether `a`, or any `a` of a list, has a global scale per row."""
     allow_fp8: bool = False
     """Whether a kernel may round both operands to e4m3."""
-    a_gathered: bool = False
-    """Whether a 16-bit `a` holds each token once, and `offsets` goes on after the experts' ends
-    with the token of each of the M rows. See `dispatch/gathering.py`."""
+    a_picks: int = 0
+    """If not zero, a 16-bit `a` holds each token once for this many of the M rows, and `offsets`
+    goes on after the experts' ends with the token of each row. See `dispatch/gathering.py`."""
+
+    @property
+    def a_gathered(self) -> bool:
+        return self.a_picks > 0
 
     @property
     def dual(self) -> bool:

@@ -42,7 +42,9 @@ def describe(
 ) -> Program:
     builder = ProgramBuilder(problem)
     groups = [_reserve(problem, tile, builder, index) for index in _longest_first(problem, tile)]
-    launches = [_prepass(problem, tile, builder, groups)] if tile.has_prepass(problem) else []
+    launches = []
+    if tile.has_prepass(problem):
+        launches.append(_prepass(problem, target, tile, split, builder, groups))
 
     schedule = Schedule(tile.block_m, tile.block_n(problem))
     staging_tokens = tile.staging_tokens(problem, target)
@@ -86,14 +88,25 @@ def _longest_first(problem: Problem, tile: TileConfig) -> list[int]:
     return sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
 
 
+def _rows_of_a(problem: Problem, index: int) -> int:
+    """Of one matrix."""
+    return ceil_div(problem.shapes[index][0], problem.a_picks or 1)
+
+
+def prepass_bytes(problem: Problem, tile: TileConfig, index: int) -> int:
+    """Of one group's tokens."""
+    row_bytes = round_up(problem.shapes[index][2], _PERMUTED_K) * tile.token_bytes
+    return problem.batches * _rows_of_a(problem, index) * row_bytes
+
+
 def _reserve(problem: Problem, tile: TileConfig, builder: ProgramBuilder, index: int) -> _Buffers:
-    m, n, k = problem.shapes[index]
-    rows, reserve = problem.batches * m, builder.scratch.reserve
+    reserve = builder.scratch.reserve
     tokens, fp8_scales = operand(index, Field.A_DATA), _NO_FP8_SCALES
     if tile.has_prepass(problem):
-        tokens = reserve(rows * round_up(k, _PERMUTED_K) * tile.token_bytes)
+        tokens = reserve(prepass_bytes(problem, tile, index))
     if tile.route == "fp8":
-        weight_rows = (1 + problem.dual) * problem.count * n
+        rows = problem.batches * _rows_of_a(problem, index)
+        weight_rows = (1 + problem.dual) * problem.count * problem.shapes[index][1]
         fp8_scales = Struct(tokens=reserve(rows * 4), weights=reserve(weight_rows * 4))
     return _Buffers(index, group_struct(problem, index), tokens, fp8_scales)
 
@@ -132,6 +145,7 @@ def _record(
         maps=Array(maps),
         group=buffers.group,
         fp8_scales=buffers.fp8_scales,
+        tokens=buffers.tokens,
         a_box_rows=a_box_rows,
         work_end=work_end,
     )
@@ -162,6 +176,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "PERMUTED": int(tile.is_permuted(problem)),
         "FUSED": int(tile.route == "fused"),
         "PREPASS": int(tile.has_prepass(problem)),
+        "GATHERED": int(problem.a_gathered),
         "FP8": int(tile.route == "fp8"),
         "WHOLE_K_BLOCKS": int(all(k % tile.block_k(problem) == 0 for _, _, k in problem.shapes)),
         "WIDE_STORES": int(has_wide_stores(problem)),
@@ -178,7 +193,12 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
 
 
 def _prepass(
-    problem: Problem, tile: TileConfig, builder: ProgramBuilder, groups: Sequence[_Buffers]
+    problem: Problem,
+    target: Target,
+    tile: TileConfig,
+    split: int,
+    builder: ProgramBuilder,
+    groups: Sequence[_Buffers],
 ) -> Launch:
     is_fp8 = tile.route == "fp8"
     # For FP8, a CTA holds whole rows of every group.
@@ -187,7 +207,8 @@ def _prepass(
     records, ctas = [], 0
     for buffers in groups:
         m, n, k = problem.shapes[buffers.position]
-        rows, spans = problem.batches * m, most_spans if is_fp8 else ceil_div(k, _SPAN_VALUES)
+        rows = problem.batches * _rows_of_a(problem, buffers.position)
+        spans = most_spans if is_fp8 else ceil_div(k, _SPAN_VALUES)
         combs = is_fp8 * (1 + problem.dual) * problem.count * round_up(n, ATOM_ROWS) // _COMB_ROWS
         weight_ctas = ceil_div(combs * spans, warps)
         ctas += weight_ctas + ceil_div(rows * spans, warps)
@@ -200,6 +221,8 @@ def _prepass(
             spans=spans,
             weight_ctas=weight_ctas,
             combs=combs,
+            first_columns=_first_columns(problem, target, tile, split),
+            split=split,
             work_end=ctas,
         )
         records.append(record)
@@ -208,11 +231,19 @@ def _prepass(
         ("TABLE_CAPACITY", table_capacity(problem)),
         ("PERMUTED", int(tile.is_permuted(problem))),
         ("FP8", int(is_fp8)),
-        ("GATHERED", int(problem.a_gathered)),
     )
     source, table = Source("wgmma/prepass.cu", defines), builder.table(records)
     # An SM must drain to move memory between L1 and smem, which would delay the GEMM.
     return Launch(source, ctas, warps * 32, table, use_pdl=True, smem_carveout=100)
+
+
+def _first_columns(problem: Problem, target: Target, tile: TileConfig, split: int) -> int:
+    """About how many the first wave of tiles covers, if there is only one matrix."""
+    if problem.form != "dense" or problem.count > 1:
+        return 0
+    ((m, n, _),) = problem.shapes
+    token_tiles = min(ceil_div(m, tile.block_m), 8)
+    return min(ceil_div(target.sms, split * token_tiles) * tile.block_n(problem), n)
 
 
 def _reduce(

@@ -12,7 +12,7 @@ WARPGROUP_ROWS = 64
 PANEL_TOKENS = 8
 
 _BARRIER_BYTES = 1024
-_FP8_TABLE_BYTES = 4096
+_FP8_TABLES_BYTES = 4096 + 2048  # Of the weights' values, and of the tokens' scales.
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
 _WIDEST_OUTPUT = 1 << 29  # TMA counts the bytes of a row with 31 bits.
@@ -72,6 +72,11 @@ class TileConfig(NamedTuple):
         """`mma.sync` is faster for one or two panels."""
         return self.block_m > 16
 
+    @property
+    def _commits_whole_stages(self) -> bool:
+        """Three warpgroups hide each other's dequantization, and FP8's four fragments fit."""
+        return self.route == "fp8" and self.row_warpgroups == 3
+
     def block_k(self, problem: Problem) -> int:
         """Only three stages of the widest tiles would fit at 128, with no staging buffer."""
         return 64 if self.block_m > 192 and self.route == "plain" else 128
@@ -86,7 +91,7 @@ class TileConfig(NamedTuple):
         """
         if problem.form == "dense" or self.block_m <= 96:
             return self.block_m
-        return 32 if self.block_m > 128 else 16
+        return 16 if self.block_m <= 128 or self._commits_whole_stages else 32
 
     def height(self, problem: Problem, m: int) -> int:
         """Of all but the last of the tiles that cover `m` tokens, as `Tiling::place` cuts them."""
@@ -121,7 +126,7 @@ class TileConfig(NamedTuple):
 
     @property
     def header_bytes(self) -> int:
-        return _BARRIER_BYTES + _FP8_TABLE_BYTES * (self.route == "fp8")
+        return _BARRIER_BYTES + _FP8_TABLES_BYTES * (self.route == "fp8")
 
     def stage_bytes(self, problem: Problem) -> int:
         code_rows, atom_rows = self.weight_rows, (1 + problem.dual) * self.sfb_atom_rows(problem)
@@ -173,6 +178,8 @@ class TileConfig(NamedTuple):
         producer = {"dense": 32, "list": 40, "experts": 56}[problem.form]
         if self.route == "fused":
             producer = 64 if self.consumers == 4 else 56
+        elif problem.a_gathered and self.consumers == 2:
+            producer = 72  # A gather holds an address for each panel.
         most = (at_launch * (self.consumers + 1) - producer) // self.consumers // 8 * 8
         needed = self.block_m // 2 + (48 if self.is_permuted(problem) else 64)
         needed += 12 * (self.route == "fp8") + 4 * problem.a_row_scales
@@ -187,6 +194,8 @@ class TileConfig(NamedTuple):
         time for the further waits, and a ragged tile branches on its width for every group.
         """
         fragments = self.registers(problem).fragments
+        if self._commits_whole_stages:
+            return fragments, 1
         if self.block_m < 80 or self.m_step(problem) < self.block_m:
             return fragments // 2, 2
         if self.row_warpgroups == 2 and self.block_k(problem) == 128:

@@ -11,6 +11,7 @@ BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 /
 """The share of the SMs that clusters of each size can occupy, as one H200's driver reported."""
 
 _NARROWEST_MMA = 64
+# A token is taken to pick four experts, so that `warmup` need not know the number to find a kernel.
 _GATHERED_SHARE = 0.25
 _TIMES = CONSTANTS["ptx"]["wgmma"]
 
@@ -29,15 +30,15 @@ def estimate(
     clusters = max(int(target.sms * BUSY_SHARE[split]) // split, 1)
     busy, after = makespan(runs, clusters), 0.0
     tiles = sum(number for number, _ in runs)
-    if parts > 1:
-        # Such CTAs are not persistent, so each wave starts with an empty pipeline.
-        busy += _TIMES.further_wave * ((tiles - 1) // clusters)
     if problem.form == "experts" and tiles > clusters:
         # Their number is a guess, so a last wave that is just full may well spill over.
         busy = (busy + makespan(runs, max(clusters - 1, 1))) / 2
         # The GPU does not sort these tiles, so some workers get more of the long ones.
         times = [time for _, time in runs]
         busy += _TIMES.unsorted * (max(times) - min(times))
+    if parts > 1:
+        # Such CTAs are not persistent, so each wave starts with an empty pipeline.
+        busy += _TIMES.further_wave * ((tiles - 1) // clusters)
     if streams:
         ((_, whole_tile),) = runs
         plan = stream_last_wave(tiles, ceil_div(k, tile.block_k(problem)), target.sms)
@@ -59,7 +60,7 @@ def estimate(
 
 
 def copy_time(problem: Problem) -> float:
-    """Of writing the rows that a kernel with no prepass needs in place of gathered tokens."""
+    """Of writing the rows that a kernel needs in place of gathered tokens."""
     return _TIMES.prepass_byte * traffic_of(problem).a_bytes * (1 + _GATHERED_SHARE)
 
 
@@ -75,7 +76,9 @@ def _block_time(problem: Problem, tile: TileConfig, tokens: int, width: int) -> 
         dequantize = _TIMES.dequantize if tile.is_permuted(problem) else _TIMES.dequantize_natural
         issue = dequantize + _TIMES.issue_token * width
     issue += _TIMES.unhidden / tile.consumers
-    per_stage = _TIMES.stage + _TIMES.narrowing * (tile.m_step(problem) < tile.block_m)
+    per_stage = _TIMES.stage
+    if tile.m_step(problem) < tile.block_m:
+        per_stage += _TIMES.narrowing * tile.commit_groups(problem)[1] / 2
     issue += per_stage * 128 / tile.block_k(problem)
     issue *= tile.row_warpgroups
     loads = _TIMES.loaded_byte * (tokens * 128 * tile.token_bytes + tile.weight_rows * 72)
@@ -103,9 +106,8 @@ def _prepass_time(problem: Problem, tile: TileConfig) -> float:
     if not tile.has_prepass(problem):
         return 0.0
     traffic = traffic_of(problem)
-    # Gathered tokens repeat, so they are mostly read from L2.
-    read = traffic.a_bytes * (_GATHERED_SHARE if problem.a_gathered else 1)
-    moved = _TIMES.prepass_byte * (read + traffic.a_values * tile.token_bytes)
+    moved = _TIMES.prepass_byte * (traffic.a_bytes + traffic.a_values * tile.token_bytes)
+    moved *= _GATHERED_SHARE if problem.a_gathered else 1
     if tile.route != "fp8":
         return _TIMES.prepass + moved
     return _TIMES.fp8_prepass + moved + _TIMES.scanned_byte * traffic.block_scales

@@ -6,7 +6,6 @@ They also run on real hardware, so this calibrates the model of TMA, mbarriers a
 import itertools
 
 import pytest
-import torch
 
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
@@ -14,9 +13,10 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels import direct
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
+from tests.gathered import gathered_and_copied, gathering
 from tests.helpers import assert_right
 from tests.interpreted.running import run, with_schedules
-from tests.ptxsim import LATE, Device, Rule
+from tests.ptxsim import Device, Rule
 
 SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
 EVERYTHING = {"bias": True, "b_row_scales": True}
@@ -93,12 +93,20 @@ def test_every_path(kernel, case, schedule):
     check(kernel, case, schedule, sms=5 if kernel.streams and case.problem.count > 1 else 3)
 
 
-@pytest.mark.parametrize("tile", [TileConfig(96, 128), WIDE, FP8], ids=str)
-def test_the_prepass_gathers_tokens(tile):
-    kernel, case = WgmmaKernel(tile), experts(41, 24, 1056, [0, 9, 33], a_format="bf16")
-    problem = case.problem._replace(allow_fp8=kernel.rounds_to_fp8, a_gathered=True)
-    (group,), sources = case.operands(), torch.arange(41, dtype=torch.int32) * 5 % 7
-    tokens, offsets = group.a[:7].clone(), torch.cat([group.offsets, sources])
-    gathered = group._replace(a=tokens, offsets=offsets)
-    run(Device(LATE, [Rule.UNINITIALIZED]), kernel, problem, SMALL_HOPPER, [gathered])
-    assert_right(problem, [group._replace(a=tokens[sources])], kernel.rounds_to_fp8)
+_GATHERS = [
+    # A ring that wraps, and tokens that are not permuted.
+    (WgmmaKernel(TileConfig(96, 128)), experts(41, 24, 1056, [0, 9, 33], a_format="bf16")),
+    (WgmmaKernel(WIDE), experts(150, 24, 160, [0, 9, 140], a_format="fp16")),
+    # Warpgroups and CTAs that split K, and several tiles of one expert.
+    (WgmmaKernel(NARROW, 2), experts(101, 24, 416, [70, 99], gate="silu", a_format="bf16")),
+    (WgmmaKernel(FP8, 2), experts(41, 24, 1056, [0, 9, 33], a_format="fp16")),
+    (WgmmaKernel(TileConfig(160, 192, "fp8")), experts(310, 8, 288, [9, 300], a_format="bf16")),
+]
+
+
+@pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(_GATHERS))
+def test_tokens_are_gathered(kernel, case, schedule):
+    case = gathering(case, kernel)
+    gathered, copied = gathered_and_copied(case)
+    run(Device(schedule, [Rule.UNINITIALIZED]), kernel, case.problem, SMALL_HOPPER, [gathered])
+    assert_right(case.problem, [copied], kernel.rounds_to_fp8)

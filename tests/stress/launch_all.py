@@ -8,10 +8,15 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.checking.cases import cases_for
 from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.problem import MAX_K
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import gathering, registry
 from hybrid_fp4.ptx_kernels.runtime import compiler
+from tests.gathered import gathered_and_copied, gathering_cases
 from tests.layers import HIDDEN, random_experts, random_routing
+
+# Under racecheck, K is only long enough for the ring to wrap.
+_MOST_K = {"synccheck": MAX_K, "racecheck": 1824}
 
 
 def kernels_and_cases(tool, share, shares):
@@ -22,18 +27,18 @@ def kernels_and_cases(tool, share, shares):
     )
     for index, (_, kernels) in itertools.islice(enumerate(by_tile), share, None, shares):
         for split, kernel in enumerate(kernels):
-            cases = list(cases_for(kernel, target))
+            cases = [*cases_for(kernel, target), *gathering_cases(kernel, target)]
             if tool != "memcheck":
-                cases = list(map(with_fewer_tiles, cases))
-            # Further splits take the cases in turn, as all do under racecheck, the slowest by far.
-            if split or tool == "racecheck":
+                cases = [with_fewer_tiles(case, _MOST_K[tool]) for case in cases]
+            # racecheck is the slowest by far, so a tile's splits take the cases in turn.
+            if tool == "racecheck":
                 cases = [cases[(index + split) % len(cases)]] if cases else []
             yield from ((kernel, case) for case in cases)
 
 
-def with_fewer_tiles(case):
-    """These tools keep state for every block. K stays long enough for the ring to wrap."""
-    shapes = tuple((min(m, 40), min(n, 136), min(k, 1824)) for m, n, k in case.problem.shapes)
+def with_fewer_tiles(case, most_k):
+    """These tools keep state for every block."""
+    shapes = tuple((min(m, 40), min(n, 136), min(k, most_k)) for m, n, k in case.problem.shapes)
     ends = case.ends and tuple(end // 9 for end in case.ends)
     return case._replace(problem=case.problem._replace(shapes=shapes), ends=ends)
 
@@ -51,9 +56,10 @@ def main(tool, share, shares):
     device, on_device = default_device(), {}
     for kernel, case in kernels_and_cases(tool, share, shares):
         if case not in on_device:
+            groups = gathered_and_copied(case)[:1] if case.problem.a_gathered else case.operands()
             on_device[case] = [
                 Operands._make(None if value is None else value.to(device) for value in group)
-                for group in case.operands()
+                for group in groups
             ]
         kernel.load(case.problem, target_of(device), device)(on_device[case])
         torch.cuda.synchronize()

@@ -35,6 +35,9 @@ struct Group {
   // `which` is 1 for the up matrix of a gated product.
   DEVICE const Operand& weights(int which) const { return which ? b2 : b; }
   DEVICE const Bias& bias_of(int which) const { return which ? bias2 : bias; }
+
+  // Where tokens are gathered, the experts' ends are followed by the row of `a` for each token.
+  DEVICE uint32_t source_of(int token) const { return offsets[count + token]; }
 };
 
 // One record per group: among the kernel's parameters, or in global memory if kCapacity is 0.

@@ -135,6 +135,18 @@ DEVICE uint32_t max_abs_nan_x2(uint32_t first, uint32_t second) {
   return pair;
 }
 
+// The same in one instruction of sm_86 and later, but the signs of the result mean nothing.
+template <Format kFormat>
+DEVICE uint32_t max_xorsign_abs_nan_x2(uint32_t first, uint32_t second) {
+  uint32_t pair;
+  if constexpr (kFormat == Format::fp16) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
+  }
+  return pair;
+}
+
 DEVICE float load_float(const void* values, int64_t index, Format format) {
   if (format == Format::fp32) return static_cast<const float*>(values)[index];
   const uint16_t bits = static_cast<const uint16_t*>(values)[index];

@@ -51,8 +51,20 @@ class GlobalAddress {
     return value;
   }
 
+  DEVICE uint32_t load_u8() const {
+    uint32_t value;
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(bits_) : "memory");
+    return value;
+  }
+
   DEVICE void store(uint2 words) const {
     asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(bits_), "r"(words.x), "r"(words.y)
+                 : "memory");
+  }
+
+  DEVICE void store(uint4 words) const {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(bits_), "r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w)
                  : "memory");
   }
 

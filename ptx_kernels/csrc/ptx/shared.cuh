@@ -1,4 +1,4 @@
-// Smem-memory accesses by address, which keep their order around barriers.
+// Shared-memory accesses by address, which keep their order around barriers.
 #pragma once
 
 #include "common/base.cuh"
@@ -20,6 +20,10 @@ DEVICE void ld_shared_v2(uint32_t (&words)[2], uint32_t address) {
                : "=r"(words[0]), "=r"(words[1])
                : "r"(address)
                : "memory");
+}
+
+DEVICE void st_shared_u32(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 DEVICE void st_shared_v2(uint32_t address, uint32_t first, uint32_t second) {

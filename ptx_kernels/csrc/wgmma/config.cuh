@@ -11,11 +11,13 @@
 constexpr int kWarpgroupRows = 64;  // Of weights: the M side of a wgmma.
 constexpr int kTokenRowBytes = 128;
 constexpr int kConverterWarps = 3;
+constexpr int kTokenScalesBytes = 2048;
 
 template <typename Options>
 struct WgmmaConfig : Options, AccScaling<Options> {
   static_assert(!Options::kFp8 || (Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kFused || (!Options::kPrepass && Options::kPermuted));
+  static_assert(!Options::kGathered || (Options::kPrepass && Options::kForm == Form::experts));
   static_assert(Options::kBlockK == 128 || !Options::kPermuted, "K is permuted in blocks of 128");
 
   static constexpr int kWeightRows = Options::kRowWarpgroups * kWarpgroupRows;
@@ -36,6 +38,7 @@ struct WgmmaConfig : Options, AccScaling<Options> {
     TensorMap maps[Options::kMatrices + 1 + (Options::kStagingTokens > 0)];
     Group group;
     Fp8Scales fp8_scales;
+    const uint8_t* tokens;  // A gather reads these in place of `a_map`.
     // TMA takes about four times as long over a row outside its tensor as over one inside. So a
     // box is no higher than the group's tiles, and an expert's tile may load as several.
     int a_box_rows;
@@ -111,11 +114,12 @@ struct Stage {
   }
 };
 
-// In order: the barriers, the FP8 table, the stages, and a buffer for the epilogue.
+// In order: the barriers, FP8's table and token scales, the stages, and a buffer for the epilogue.
 template <typename Config>
 struct Smem {
   static constexpr int kFp8TableAt = 1024;
-  static constexpr int kStagesAt = kFp8TableAt + (Config::kFp8 ? kFp8TableBytes : 0);
+  static constexpr int kTokenScalesAt = kFp8TableAt + kFp8TableBytes;
+  static constexpr int kStagesAt = Config::kFp8 ? kTokenScalesAt + kTokenScalesBytes : kFp8TableAt;
   static_assert(kStagesAt == Config::kHeaderBytes);
 
   uint32_t base;
@@ -124,7 +128,7 @@ struct Smem {
   DEVICE uint32_t full(uint32_t index) const { return base + index * kBarrierBytes; }
   // The consumers have finished with the stage.
   DEVICE uint32_t empty(uint32_t index) const { return full(Config::kMaxStages + index); }
-  // The tokens have landed, and are ready for the converter warps.
+  // The tokens have landed, and are ready for the converter warps, or for a gather's fence.
   DEVICE uint32_t landed(uint32_t index) const { return full(2 * Config::kMaxStages + index); }
   // All partial sums for a consumer warpgroup are in the buffer.
   DEVICE uint32_t partials_full(uint32_t index) const {
@@ -132,6 +136,7 @@ struct Smem {
   }
 
   DEVICE uint32_t fp8_table() const { return base + kFp8TableAt; }
+  DEVICE uint32_t token_scales() const { return base + kTokenScalesAt; }
   DEVICE uint32_t stage(uint32_t index) const {
     return base + kStagesAt + index * Stage<Config>::kBytes;
   }

@@ -43,7 +43,9 @@ class WarpEpilogue {
     token += tile_.first_token;
     if constexpr (!Config::kFp8) return Finish::load_token_scale(group_, tile_, token);
     if (tile_.is_zero) return 1.0f;
-    return fp8_scales_.of_token(group_, tile_.batch, min(token, tile_.token_end - 1));
+    token = min(token, tile_.token_end - 1);
+    return fp8_scales_.of_token(group_, tile_.batch,
+                                Config::kGathered ? group_.source_of(token) : token);
   }
 
   DEVICE float2 load_panel_scales(int panel, uint32_t lane) const {

@@ -11,9 +11,6 @@
 // ptx_kernels/wgmma/launches.py sets the macros.
 constexpr Format kAFormat = Format::A_FORMAT;
 constexpr bool kPermuted = PERMUTED, kFp8 = FP8;
-// The experts' ends are followed by the row of `a` that each token is a copy of.
-constexpr bool kGathered = GATHERED;
-static_assert(!kGathered || kAFormat != Format::fp4);
 
 constexpr Format kHalfFormat = kMmaFormatOf<kAFormat>;
 constexpr int kLaneWords = 4, kSpanWords = kLaneWords * kWarpSize;
@@ -28,10 +25,14 @@ struct Record {
   int spans;          // Per row.
   int weight_ctas;    // The group's first CTAs, which read the weights' block scales.
   int combs;          // Over all weight matrices.
+  int first_columns;  // Of the GEMM's first wave of tiles.
+  int split;          // CTAs that share the K of such a tile.
   int work_end;
 };
 
 using Params = GroupTable<Record, TABLE_CAPACITY>;
+// A table in global memory may be read only after griddepcontrol.wait.
+constexpr bool kWaitsFirst = Params::kInGlobalMemory;
 
 // One warp's place.
 struct Span {
@@ -52,22 +53,26 @@ DEVICE void load_words(Vector (&words)[kLaneWords], const Record& record, Span s
   const uint32_t lane = lane_index();
   const uint32_t own = kPermuted ? lane / 16 * 16 + lane % 4 * 4 + lane / 4 % 4 : lane;
   const uint32_t row_words = uint32_t(group.k) / 8;
-  if (kGathered && span.row < record.rows) token = group.offsets[group.count + token];
-  const int64_t row_start = (int64_t{batch} * record.a_matrix_rows + token) * row_words;
-  uint32_t codes[kLaneWords] = {}, scales[kLaneWords] = {};
+  const uint32_t first = span.index * kSpanWords + own;
+  const int words_left = span.row < record.rows ? row_words - first : 0;
+  if constexpr (kAFormat != Format::fp4) {
+    const GlobalAddress values(group.a.data + (uint64_t{span.row} * row_words + first) * 16);
 #pragma unroll
-  for (int at = 0; at < kLaneWords; ++at) {
-    const uint32_t word = span.index * kSpanWords + at * kWarpSize + own;
-    if (word >= row_words || span.row >= record.rows) continue;
-    if constexpr (kAFormat == Format::fp4) {
-      codes[at] = reinterpret_cast<const uint32_t*>(group.a.data)[row_start + word];
-      const uint8_t* atoms = atoms_of_row(group.a.scales, group.m, group.k, batch, token);
-      scales[at] = atoms[word / 8 * kAtomBytes + offset_in_atom(token) + word / 2 % 4];
-    } else {
-      GlobalAddress(group.a.data + (row_start + word) * 16).load(words[at]);
+    for (int at = 0; at < kLaneWords; ++at) {
+      if (at * kWarpSize < words_left) (values + at * kWarpSize * 16).load(words[at]);
     }
-  }
-  if constexpr (kAFormat == Format::fp4) {
+  } else {
+    const int64_t row = int64_t{batch} * record.a_matrix_rows + token;
+    const GlobalAddress first_codes(group.a.data + (row * row_words + first) * 4);
+    const GlobalAddress first_scales(atoms_of_row(group.a.scales, group.m, group.k, batch, token) +
+                                     first / 8 * kAtomBytes + offset_in_atom(token) + own / 2 % 4);
+    uint32_t codes[kLaneWords] = {}, scales[kLaneWords] = {};
+#pragma unroll
+    for (int at = 0; at < kLaneWords; ++at) {
+      if (at * kWarpSize >= words_left) continue;
+      codes[at] = (first_codes + at * kWarpSize * 4).load_u32();
+      scales[at] = (first_scales + at * kWarpSize / 8 * kAtomBytes).load_u8();
+    }
 #pragma unroll
     for (int at = 0; at < kLaneWords; ++at) {
       uint32_t pairs[4];
@@ -112,37 +117,40 @@ DEVICE uint2 as_fp8_chunk(const Vector& word, float factor) {
   return odd ? uint2{other, high} : uint2{low, other};
 }
 
-// The largest of this lane's value in all warps of its row. Values are the bits of 16-bit
-// magnitudes, among which NaN is the largest.
-DEVICE float largest_in_row(uint32_t own, Span span, uint32_t spans, Format format) {
-  __shared__ uint32_t of_warp[kMostWarps][kWarpSize];
-  const int warp = warp_index();
-  of_warp[warp][lane_index()] = own;
-  __syncthreads();
-  for (uint32_t other = 0; other < spans; ++other) {
-    own = max(own, of_warp[warp - span.index + other][lane_index()]);
-  }
-  return format == Format::fp16 ? cvt_f32_f16(own) : cvt_f32_bf16(own);
-}
+// The bits of 16-bit magnitudes order as integers do, and NaN is the largest.
+DEVICE uint32_t larger_magnitude(uint32_t pair) { return max(pair >> 16 & 0x7FFF, pair & 0x7FFF); }
 
-DEVICE uint32_t larger_half(uint32_t pair) { return max(pair >> 16, pair & 0xFFFF); }
+// Over all warps of the token.
+DEVICE float largest_magnitude(const Vector (&words)[kLaneWords], Span span, uint32_t spans) {
+  __shared__ uint32_t of_warp[kMostWarps];
+  uint32_t pair = words[0][0];
+#pragma unroll
+  for (int at = 1; at < kLaneWords * 4; ++at) {
+    pair = max_xorsign_abs_nan_x2<kHalfFormat>(pair, words[at / 4][at % 4]);
+  }
+  uint32_t bits = __reduce_max_sync(kAllLanes, larger_magnitude(pair));
+  if (spans > 1) {
+    const uint32_t warp = threadIdx.x / kWarpSize, lane = lane_index();
+    if (lane == 0) of_warp[warp] = bits;
+    __syncthreads();
+    bits = __reduce_max_sync(kAllLanes, of_warp[warp - span.index + min(lane, spans - 1)]);
+  }
+  return kHalfFormat == Format::fp16 ? cvt_f32_f16(bits) : cvt_f32_bf16(bits);
+}
 
 DEVICE void convert_tokens(const Record& record, uint32_t cta) {
   const Group& group = record.group;
   const Span span(record, cta);
-  const int batch = span.row < group.m ? 0 : span.row / group.m, token = span.row - batch * group.m;
+  // 16-bit matrices have no rows between them, so they count as one.
+  const int batch = kAFormat != Format::fp4 || span.row < group.m ? 0 : span.row / group.m;
+  const int token = span.row - batch * group.m;
+  if constexpr (!kWaitsFirst) pdl_wait_and_trigger();
   Vector words[kLaneWords] = {};
   load_words(words, record, span, batch, token);
 
   float factor = 1.0f;
   if constexpr (kFp8) {
-    uint32_t pair = 0;
-#pragma unroll
-    for (int at = 0; at < kLaneWords * 4; ++at) {
-      pair = max_abs_nan_x2<kHalfFormat>(pair, words[at / 4][at % 4]);
-    }
-    const uint32_t in_warp = __reduce_max_sync(kAllLanes, larger_half(pair));
-    const float amax = largest_in_row(in_warp, span, record.spans, kHalfFormat);
+    const float amax = largest_magnitude(words, span, record.spans);
     factor = power_of_two(-token_exponent(amax));
     if (span.row < record.rows && span.index == 0 && lane_index() == 0) {
       // e4m3 has no infinity, so a token that is not finite gets NaN for its scale.
@@ -156,19 +164,45 @@ DEVICE void convert_tokens(const Record& record, uint32_t cta) {
 
   const uint32_t lane = lane_index(), row_chunks = round_up(group.k, 128) / 8;
   const uint32_t own = kFp8 ? lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 : lane;
+  constexpr int kChunkBytes = kFp8 ? 8 : 16;
+  const uint32_t first = span.index * kSpanWords + own;
+  const int chunks_left = span.row < record.rows ? row_chunks - first : 0;
+  const GlobalAddress chunks(record.tokens +
+                             (uint64_t{span.row} * row_chunks + first) * kChunkBytes);
 #pragma unroll
   for (int at = 0; at < kLaneWords; ++at) {
-    const uint32_t chunk = span.index * kSpanWords + at * kWarpSize + own;
-    const bool inside = chunk < row_chunks && span.row < record.rows;
-    const int64_t place = int64_t{span.row} * row_chunks + chunk;
+    const GlobalAddress place = chunks + at * kWarpSize * kChunkBytes;
     if constexpr (kFp8) {
       const uint2 bytes = as_fp8_chunk(words[at], factor);
-      if (inside) reinterpret_cast<uint2*>(record.tokens)[place] = bytes;
+      if (at * kWarpSize < chunks_left) place.store(bytes);
     } else {
       const uint4 bytes = as_16_bit_chunk(words[at]);
-      if (inside) reinterpret_cast<uint4*>(record.tokens)[place] = bytes;
+      if (at * kWarpSize < chunks_left) place.store(bytes);
     }
   }
+}
+
+// Each lane's own largest, over all warps of its comb.
+DEVICE uint32_t largest_in_comb(uint32_t own, Span span, uint32_t spans) {
+  __shared__ uint32_t of_warp[kMostWarps][kWarpSize];
+  const int warp = warp_index();
+  of_warp[warp][lane_index()] = own;
+  __syncthreads();
+#pragma unroll 1
+  for (uint32_t other = 0; other < spans; ++other) {
+    own = max(own, of_warp[warp - span.index + other][lane_index()]);
+  }
+  return own;
+}
+
+// Brings into L2 the start of the codes that one of the GEMM's first CTAs will read of this row.
+DEVICE void prefetch_codes(const Record& record, int which, int row, uint32_t part) {
+  const Group& group = record.group;
+  if (row >= record.first_columns || part >= record.split) return;
+  const uint32_t first_k = ceil_div(group.k, 128) * part / record.split * 128;
+  const GlobalAddress codes(group.weights(which).data + (int64_t{row} * group.k + first_k) / 2);
+  codes.prefetch();
+  if (first_k + 256 < group.k) (codes + 128).prefetch();
 }
 
 // A comb takes the place of a row. Lane 8a + r reads, in every fourth atom from a on, the 16 bytes
@@ -187,6 +221,12 @@ DEVICE void find_weight_row_scales(const Record& record, uint32_t cta) {
   const auto first_k = [&](int at) {
     return ((span.index * kLaneWords + at) * 4 + lane_index() / 8) * kAtomK;
   };
+  // The launch before may still be running, as the sort of an MoE layer is.
+  const uint32_t early = lane_index() % 8;
+  if (early < kLaneWords && first_k(early) < group.k && span.row < record.combs) {
+    GlobalAddress(scales + first_k(early) / kAtomK * kAtomBytes).prefetch();
+  }
+  if constexpr (!kWaitsFirst) pdl_wait_and_trigger();
   Vector words[kLaneWords] = {};
 #pragma unroll
   for (int at = 0; at < kLaneWords; ++at) {
@@ -201,25 +241,27 @@ DEVICE void find_weight_row_scales(const Record& record, uint32_t cta) {
     for (int at = 0; at < kLaneWords; ++at) {
       // An atom's last two scales may be padding.
       const uint32_t second = first_k(at) + kPieceK < group.k ? words[at][run] >> 16 : 0;
-      pair = max_abs_nan_x2<Format::fp16>(pair, cvt_f16x2_e4m3x2(words[at][run]));
-      pair = max_abs_nan_x2<Format::fp16>(pair, cvt_f16x2_e4m3x2(second));
+      pair = max_xorsign_abs_nan_x2<Format::fp16>(pair, cvt_f16x2_e4m3x2(words[at][run]));
+      pair = max_xorsign_abs_nan_x2<Format::fp16>(pair, cvt_f16x2_e4m3x2(second));
     }
-    uint32_t largest = larger_half(pair);
+    uint32_t largest = larger_magnitude(pair);
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 8));
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 16));
     if (lane_index() / 8 == run) own = largest;
   }
-  const float largest = largest_in_row(own, span, record.spans, Format::fp16);
+  const float largest = cvt_f32_f16(largest_in_comb(own, span, record.spans));
   const int row = first_row + lane_index() / 8 * 32;
   if (span.row < record.combs && span.index == 0 && row < group.n) {
     record.fp8_scales.of_weight_row(group, which, matrix, row) =
         power_of_two(weight_row_exponent(largest));
   }
+  if (span.row < record.combs) prefetch_codes(record, which, row, span.index);
 }
 
-extern "C" __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1)
+// With at most 32 registers, an SM holds all the warps that it can.
+extern "C" __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     prepass(const __grid_constant__ Params table) {
-  pdl_wait_and_trigger();
+  if constexpr (kWaitsFirst) pdl_wait_and_trigger();
   int cta = blockIdx.x, index;
   if (!table.locate(cta, index)) return;
   const Record& record = table[index];

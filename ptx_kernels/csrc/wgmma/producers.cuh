@@ -46,7 +46,8 @@ class WeightLoader {
   DEVICE WeightLoader(const typename Config::Record& record, const Tile& tile)
       : record_(record), tile_(tile), scales_{scales_of(0), scales_of(1)} {}
 
-  // The consumers need these as soon as they reach the tile, a few stages from now.
+  // The consumers need these as soon as they reach the tile, a few stages from now. For the first
+  // tile they are there already, and this would only delay its copies.
   DEVICE void prefetch_row_scales() const {
     const Group& group = record_.group;
     const int which = lane_index() % Config::kMatrices;
@@ -128,12 +129,13 @@ class TokenLoader {
 };
 
 // Issuing a stage's copies takes one warp about as long as a narrow tile takes to use them. So
-// weights and tokens have a warp each, unless the converters need the other three.
+// weights and tokens have a warp each, unless converting or gathering needs the other three.
 template <typename Config, bool kLoadsWeights, bool kLoadsTokens>
 DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config> smem) {
   WorkScheduler<Config> scheduler(params);
   PipelineState pipeline;
-  for (Work work; scheduler.next(work);) {
+  bool is_first = true;
+  for (Work work; scheduler.next(work); is_first = false) {
     const auto& record = params.table[work.group];
     if constexpr (Config::kTilesKnownEarly) griddepcontrol_wait();
     if constexpr (Config::Table::kInGlobalMemory) {
@@ -141,7 +143,7 @@ DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config
     }
     const WeightLoader<Config> weights(record, work);
     const TokenLoader<Config> tokens(record, work);
-    if constexpr (Config::kFp8 && kLoadsWeights) weights.prefetch_row_scales();
+    if (Config::kFp8 && kLoadsWeights && !is_first) weights.prefetch_row_scales();
 #pragma unroll 1
     for (int k_block = work.k_begin; k_block < work.k_end; ++k_block) {
       mbarrier_wait(smem.empty(pipeline.stage), pipeline.phase ^ 1);

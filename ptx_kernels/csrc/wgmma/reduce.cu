@@ -8,7 +8,7 @@
 
 // ptx_kernels/wgmma/launches.py sets the macros.
 struct Options : ProblemOptions {
-  static constexpr bool kFp8 = FP8;
+  static constexpr bool kFp8 = FP8, kGathered = false;
   static constexpr bool kWideStores = WIDE_STORES;
   static constexpr int kWarps = WARPS;
 };

@@ -1,38 +1,13 @@
 // The ways out for a tile whose K no other warpgroup of this launch adds to.
 #pragma once
 
-#include "wgmma/epilogue.cuh"
 #include "wgmma/scheduler.cuh"
-
-// The scales of all tokens of a tile, spread over the lanes. They load before the main loop.
-template <typename Config>
-class TokenScales {
- public:
-  DEVICE explicit TokenScales(const WarpEpilogue<Config>& epilogue) {
-#pragma unroll
-    for (int at = 0; at < kRegisters; ++at) {
-      scales_[at] = epilogue.load_token_scale(at * kWarpSize + lane_index());
-    }
-  }
-
-  DEVICE float2 of_panel(int panel) const {
-    if constexpr (!kPerToken) return {scales_[0], scales_[0]};
-    const int lane = panel % 4 * kPanelTokens + lane_index() % 4 * 2;
-    const float held = scales_[panel / 4];
-    return {__shfl_sync(kAllLanes, held, lane), __shfl_sync(kAllLanes, held, lane + 1)};
-  }
-
- private:
-  static constexpr bool kPerToken = WarpEpilogue<Config>::kScalePerToken;
-  static constexpr int kRegisters = kPerToken ? ceil_div(Config::kBlockM, kWarpSize) : 1;
-
-  float scales_[kRegisters];
-};
+#include "wgmma/token_scales.cuh"
 
 template <typename Config>
 DEVICE void store_directly(const typename Config::Accumulators& acc, const Work& work,
                            const WarpEpilogue<Config>& epilogue,
-                           const TokenScales<Config>& scales) {
+                           const ScalesInLanes<Config>& scales) {
   const uint32_t lane = fresh_thread_index() % kWarpSize;
 #pragma unroll
   for (int panel = 0; panel < Config::kPanels; ++panel) {
@@ -45,9 +20,9 @@ DEVICE void store_directly(const typename Config::Accumulators& acc, const Work&
 
 // Each warpgroup transposes its columns into a staging buffer, a round of tokens at a time. TMA
 // then writes whole rows, while the warpgroup goes on to its next tile.
-template <typename Config>
+template <typename Config, typename Scales>
 DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& work,
-                         const WarpEpilogue<Config>& epilogue, const TokenScales<Config>& scales,
+                         const WarpEpilogue<Config>& epilogue, Scales& scales,
                          const typename Config::Record& record, uint32_t buffer) {
   constexpr int kTokens = Config::kStagingTokens, kRuns = WarpEpilogue<Config>::kRuns;
   constexpr int kRoundPanels = kTokens / kPanelTokens, kPanelsAtOnce = 2 - kRoundPanels % 2;
@@ -60,6 +35,7 @@ DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& w
   const uint32_t own_chunk = warp % kWarpgroupWarps * kRuns + matrix % kRuns;
   const uint32_t own_at = staging + swizzled_offset<kRowBytes>(own_row, own_chunk);
   const bool issues = thread % kWarpgroupThreads == 0;
+  scales.publish(thread);
 
 #pragma unroll
   for (int first = 0; first < Config::kPanels; first += kRoundPanels) {

@@ -4,6 +4,7 @@
 // in registers, run wgmma and write the output. CTAs are persistent, so the ring refills during an
 // epilogue. docs/hopper.md has a picture.
 #include "wgmma/converter.cuh"
+#include "wgmma/gather.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/producers.cuh"
 #include "wgmma/split_k.cuh"
@@ -21,6 +22,7 @@ struct Options : ProblemOptions {
   static constexpr bool kPermuted = PERMUTED;  // The MMAs read tokens whose K is permuted.
   static constexpr bool kFused = FUSED;        // This kernel permutes them itself.
   static constexpr bool kPrepass = PREPASS;    // They come from prepass.cu.
+  static constexpr bool kGathered = GATHERED;  // The prepass wrote each once, for all its experts.
   static constexpr bool kFp8 = FP8;
 
   static constexpr bool kWholeKBlocks = WHOLE_K_BLOCKS;
@@ -65,11 +67,12 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
     const auto& record = params.table[work.group];
     const Group& group = record.group;
     if (Config::kTilesKnownEarly && is_first) {
-      prefetch_weights<Config>(group, work);
+      // An FP8 kernel seldom finds room beside its prepass, so it starts too late for this.
+      if constexpr (!Config::kFp8) prefetch_weights<Config>(group, work);
       griddepcontrol_wait();
     }
     const WarpEpilogue<Config> epilogue(group, record.fp8_scales, work, row_warp);
-    const TokenScales<Config> scales(epilogue);
+    auto scales = load_token_scales(epilogue, smem);
     typename Config::Accumulators acc = {};
     main_loop.run(acc, work, weight_reader({work, row_warp}, group.k, epilogue, smem));
 
@@ -94,17 +97,19 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
 // One lane of each of several warps is much faster.
 DEVICE void set_up(const Params& params, Smem<Config> smem, int warp) {
   constexpr int kStages = Config::kMaxStages;
+  constexpr int kTokenArrivals = Config::kFused      ? kConverterWarps * kWarpArrivals
+                                 : Config::kGathered ? kWarpArrivals
+                                                     : 1;
   if (elect_one_sync()) {
     if (warp == 0) {
-      mbarrier_init_array<kStages>(smem.full(0),
-                                   1 + (Config::kFused ? kConverterWarps * kWarpArrivals : 1));
+      mbarrier_init_array<kStages>(smem.full(0), 1 + kTokenArrivals);
     } else if (warp == 1) {
       mbarrier_init_array<kStages>(smem.empty(0), Config::kRowWarps * kWarpArrivals);
     } else if (warp == 2) {
       mbarrier_init_array<Config::kConsumerWarps / kWarpgroupWarps>(
           smem.partials_full(0), Config::kKWarpgroups * kWarpgroupWarps * kWarpArrivals);
-    } else if (warp == 3 && Config::kFused) {
-      mbarrier_init_array<kStages>(smem.landed(0), 1);
+    } else if (warp == 3 && (Config::kFused || Config::kGathered)) {
+      mbarrier_init_array<kStages>(smem.landed(0), Config::kGathered ? kGatherThreads : 1);
     } else if (warp == 4 && Config::kForm != Form::list) {
       for (const TensorMap& map : params.table[0].maps) prefetch_tensormap(map);
     } else if (warp == 5 && Config::kForm == Form::experts) {
@@ -140,6 +145,12 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
       run_producer_warp<Config, true, Config::kFused>(params, smem);
     } else if constexpr (Config::kFused) {
       run_converter_warp(params, smem, role - 1);
+    } else if constexpr (Config::kGathered) {
+      if (role <= kGatherWarps) {
+        run_gather_warp(params, smem, role - 1);
+      } else {
+        run_fence_warp(params, smem);
+      }
     } else if (role == 1) {
       run_producer_warp<Config, false, true>(params, smem);
     }

@@ -1,5 +1,7 @@
 """Asynchronous copies: `cp.async`, `st.async`, linear bulk copies, and TMA through a tensor map."""
 
+import functools
+
 import numpy as np
 
 from tests.ptxsim.decoding import RANK_SHIFT, instruction
@@ -8,7 +10,7 @@ from tests.ptxsim.instructions import load_store
 from tests.ptxsim.instructions.mbarrier import find_mbarrier
 from tests.ptxsim.machine import Wait
 from tests.ptxsim.memory import PARAMETER_WINDOW, byte_cells, swizzled
-from tests.ptxsim.ordering import TIME_BITS
+from tests.ptxsim.ordering import PAST, TIME_BITS
 from tests.ptxsim.tensor_map import MAP_BYTES, decode_map
 
 _SHARED = ("shared", "shared::cta", "shared::cluster")
@@ -78,6 +80,24 @@ def copy_per_thread(op):
             shared.data[cells] = values
 
         defer_in_group(warp, queue, land)
+
+    return run
+
+
+@instruction("cp.async.mbarrier.arrive")
+def arrive_after_copies(op):
+    """The model ends a group here, so it is lax about a later wait for all but some groups."""
+    op.need("noinc")
+    op.need("shared", "shared::cta")
+    address = op.scalar_address(op.operands[0])
+
+    def run(warp, lanes):
+        queue, clock = warp.queue("cp.async"), warp.release()
+        clock[PAST, queue.number] = queue.now
+        for lane in lanes.index:
+            barrier = find_mbarrier(warp, *warp.cluster.locate(address(warp, lane)))
+            defer_in_group(warp, queue, functools.partial(barrier.arrive, clock))
+        queue.now += 1
 
     return run
 

@@ -37,6 +37,16 @@ def _fma_rounding_down(a, b, c):
     return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
 
 
+def _of_magnitudes(function):
+    """The result's sign is the exclusive or of the operands'."""
+
+    def with_sign(a, b):
+        magnitude = function(np.abs(a), np.abs(b))
+        return np.where(np.signbit(a) ^ np.signbit(b), -magnitude, magnitude)
+
+    return with_sign
+
+
 def _divide_approximately(a, b):
     """The reciprocal of a divisor beyond 2^126 is flushed to zero."""
     return np.where(np.abs(b) > 2.0**126, a * np.copysign(np.float32(0), b), a / b)
@@ -48,7 +58,10 @@ def arithmetic(op):
     function = _OPERATIONS[op.name]
     if op.name in ("min", "max") and op.take("NaN"):
         function = np.minimum if op.name == "min" else np.maximum
-    if op.name in ("min", "max"):
+    if op.name in ("min", "max") and op.take("xorsign"):
+        op.need("abs")
+        function = _of_magnitudes(function)
+    elif op.name in ("min", "max"):
         function = _of_any_count(function)
     if op.name == "fma" and kind == "f32" and op.take("rm"):
         function = _fma_rounding_down
