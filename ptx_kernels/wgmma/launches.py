@@ -42,9 +42,7 @@ def describe(
 ) -> Program:
     builder = ProgramBuilder(problem)
     groups = [_reserve(problem, tile, builder, index) for index in _longest_first(problem, tile)]
-    launches = []
-    if tile.has_prepass(problem):
-        launches.append(_prepass(problem, target, tile, split, builder, groups))
+    launches = [_prepass(problem, tile, builder, groups)] if tile.has_prepass(problem) else []
 
     schedule = Schedule(tile.block_m, tile.block_n(problem))
     staging_tokens = tile.staging_tokens(problem, target)
@@ -193,12 +191,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
 
 
 def _prepass(
-    problem: Problem,
-    target: Target,
-    tile: TileConfig,
-    split: int,
-    builder: ProgramBuilder,
-    groups: Sequence[_Buffers],
+    problem: Problem, tile: TileConfig, builder: ProgramBuilder, groups: Sequence[_Buffers]
 ) -> Launch:
     is_fp8 = tile.route == "fp8"
     # For FP8, a CTA holds whole rows of every group.
@@ -221,8 +214,6 @@ def _prepass(
             spans=spans,
             weight_ctas=weight_ctas,
             combs=combs,
-            first_columns=_first_columns(problem, target, tile, split),
-            split=split,
             work_end=ctas,
         )
         records.append(record)
@@ -235,15 +226,6 @@ def _prepass(
     source, table = Source("wgmma/prepass.cu", defines), builder.table(records)
     # An SM must drain to move memory between L1 and smem, which would delay the GEMM.
     return Launch(source, ctas, warps * 32, table, use_pdl=True, smem_carveout=100)
-
-
-def _first_columns(problem: Problem, target: Target, tile: TileConfig, split: int) -> int:
-    """About how many the first wave of tiles covers, if there is only one matrix."""
-    if problem.form != "dense" or problem.count > 1:
-        return 0
-    ((m, n, _),) = problem.shapes
-    token_tiles = min(ceil_div(m, tile.block_m), 8)
-    return min(ceil_div(target.sms, split * token_tiles) * tile.block_n(problem), n)
 
 
 def _reduce(

@@ -25,8 +25,6 @@ struct Record {
   int spans;          // Per row.
   int weight_ctas;    // The group's first CTAs, which read the weights' block scales.
   int combs;          // Over all weight matrices.
-  int first_columns;  // Of the GEMM's first wave of tiles.
-  int split;          // CTAs that share the K of such a tile.
   int work_end;
 };
 
@@ -195,16 +193,6 @@ DEVICE uint32_t largest_in_comb(uint32_t own, Span span, uint32_t spans) {
   return own;
 }
 
-// Brings into L2 the start of the codes that one of the GEMM's first CTAs will read of this row.
-DEVICE void prefetch_codes(const Record& record, int which, int row, uint32_t part) {
-  const Group& group = record.group;
-  if (row >= record.first_columns || part >= record.split) return;
-  const uint32_t first_k = ceil_div(group.k, 128) * part / record.split * 128;
-  const GlobalAddress codes(group.weights(which).data + (int64_t{row} * group.k + first_k) / 2);
-  codes.prefetch();
-  if (first_k + 256 < group.k) (codes + 128).prefetch();
-}
-
 // A comb takes the place of a row. Lane 8a + r reads, in every fourth atom from a on, the 16 bytes
 // that hold row r of each of the comb's four runs.
 DEVICE void find_weight_row_scales(const Record& record, uint32_t cta) {
@@ -255,7 +243,6 @@ DEVICE void find_weight_row_scales(const Record& record, uint32_t cta) {
     record.fp8_scales.of_weight_row(group, which, matrix, row) =
         power_of_two(weight_row_exponent(largest));
   }
-  if (span.row < record.combs) prefetch_codes(record, which, row, span.index);
 }
 
 // With at most 32 registers, an SM holds all the warps that it can.
