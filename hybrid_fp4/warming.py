@@ -102,7 +102,7 @@ def _problems_of(
         else:
             layer.forward(x)
     problems = [problem._replace(a_picks=0) for problem, _ in noted]
-    if isinstance(layer, Experts) and layer.activations == "16bit" and dtype != torch.float32:
+    if isinstance(layer, Experts):
         problems += [first._replace(a_picks=top_k) for first in problems[:1]]
     return [(problem, x.device) for problem in problems if all(problem.shapes[0])]
 

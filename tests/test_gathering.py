@@ -13,7 +13,7 @@ from hybrid_fp4.dispatch import gathering, plan
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from tests.gathered import gathered_and_copied, gathering_cases
 from tests.helpers import assert_right, captured
-from tests.layers import random_routing, random_weight
+from tests.layers import random_experts, random_routing, random_weight
 
 HOPPER = ARCHITECTURES["sm_90"]
 GATHERING_TILES = [tile for tile in TILES if gathering_cases(WgmmaKernel(tile), HOPPER)]
@@ -102,9 +102,30 @@ def test_every_pick_gets_its_row(problems, tokens, k, dtype, gated, allow_fp8):
 
 
 @pytest.mark.gpu
-def test_a_gathering_layer_compiles_and_replays(problems):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("quantizes", "scale"), [(False, None), (True, None), (True, 0.02)])
+def test_tokens_may_be_rounded_before_they_are_gathered(problems, quantizes, scale, dtype):
     device = default_device()
-    layer = fp4.nn.Experts(*(random_weight(5, 64, 64, device=device) for _ in range(3)))
+    b, x = random_weight(5, 136, 1056, device=device), torch.randn(300, 1056, device=device)
+    x, index = x.to(dtype), random_routing(300, device)[0]
+    scale = scale and torch.tensor(scale, device=device)
+    rows, ends, places = routed.product(
+        x, index, b, None, None, None, None, False, quantizes, scale
+    )
+    (problem,) = problems
+    assert problem.a_gathered
+    assert rows.dtype is dtype
+    copied = x.new_empty(index.numel(), 1056)
+    copied[places] = x.unsqueeze(1)
+    a = fp4.quantize(copied, scale, per_row=scale is None) if quantizes else copied.bfloat16()
+    assert_right(problem, [Operands(a, b, rows, offsets=ends)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activations", ["16bit", "fp4"])
+def test_a_gathering_layer_compiles_and_replays(problems, activations):
+    device = default_device()
+    layer = random_experts(activations, device)
     inputs = torch.randn(50, 64, device=device).half(), *random_routing(50, device)
     graph, replayed = captured(lambda: layer(*inputs))
     inputs[1].copy_(random_routing(50, device)[0])

@@ -139,7 +139,6 @@ def test_ops_pass_opcheck(device):
         "product",
         "listed_products",
         "quantize",
-        "spread",
         "spread_product",
         "combine",
     }

@@ -13,7 +13,7 @@ from hybrid_fp4.dispatch import passes, runners
 from tests.layers import random_experts, random_linear, random_mlp, random_routing
 from tests.test_torch_compile import assert_same, every_call, rows
 
-OPS = {"product", "quantize", "spread", "combine"}
+OPS = {"product", "quantize", "spread_product", "combine"}
 
 
 class Layers(torch.nn.Module):

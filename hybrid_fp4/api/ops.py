@@ -137,10 +137,10 @@ def _spread_product(
     parameters: Sequence[float],
     bias: torch.Tensor | None,
     bias2: torch.Tensor | None,
-    allow_fp8: bool,
+    *options: Any,
 ) -> routing.Spread:
     argument = Epilogue(bool(b2), activation, tuple(parameters)).argument
-    return routed.product(x, index, from_parts(b), from_parts(b2), argument, bias, bias2, allow_fp8)
+    return routed.product(x, index, from_parts(b), from_parts(b2), argument, bias, bias2, *options)
 
 
 def _empty_spread_product(
@@ -159,14 +159,10 @@ quantize = _define(
     _new_parts(passes.quantize),
     _new_parts(uninitialized),
 )
-spread = _define(
-    "spread(Tensor x, Tensor index, int experts) -> (Tensor, Tensor, Tensor)",
-    passes.spread,
-    routing.empty_spread,
-)
 spread_product = _define(
     "spread_product(Tensor x, Tensor index, Tensor[] b, Tensor[] b2, str activation, "
-    "float[] parameters, Tensor? bias, Tensor? bias2, bool allow_fp8) -> (Tensor, Tensor, Tensor)",
+    "float[] parameters, Tensor? bias, Tensor? bias2, bool allow_fp8, bool quantizes, "
+    "Tensor? input_scale) -> (Tensor, Tensor, Tensor)",
     _spread_product,
     _empty_spread_product,
 )

@@ -13,11 +13,6 @@ from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.dispatch import passes
 
 
-def spread(x: torch.Tensor, index: torch.Tensor, experts: int) -> Spread:
-    run = ops.spread if is_traced(x) else passes.spread
-    return run(x.detach(), index, experts)
-
-
 def spread_product(
     x: torch.Tensor,
     index: torch.Tensor,
@@ -26,16 +21,21 @@ def spread_product(
     activation: Activation,
     biases: tuple[torch.Tensor | None, torch.Tensor | None],
     allow_fp8: bool,
+    quantizes: bool,
+    input_scale: torch.Tensor | None,
 ) -> Spread:
-    """`spread`, with a grouped product applied to the rows. `x` is fp16 or bf16."""
+    """See `routed.product`."""
+    options = allow_fp8, quantizes, input_scale
     if is_traced(x):
         _, name, parameters, _ = Epilogue.of(b2 is not None, activation)
         weights = ops.parts_of(b), ops.parts_of(b2), name, list(parameters)
         detached = [None if bias is None else bias.detach() for bias in biases]
-        rows, ends, places = ops.spread_product(x.detach(), index, *weights, *detached, allow_fp8)
+        rows, ends, places = ops.spread_product(x.detach(), index, *weights, *detached, *options)
     else:
         with torch.no_grad():
-            rows, ends, places = routed.product(x, index, b, b2, activation, *biases, allow_fp8)
+            rows, ends, places = routed.product(
+                x, index, b, b2, activation, biases[0], biases[1], *options
+            )
     return rows, ends, places
 
 

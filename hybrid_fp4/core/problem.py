@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     allow_fp8: bool = False
     """Whether a kernel may round both operands to e4m3."""
     a_picks: int = 0
-    """If not zero, a 16-bit `a` holds each token once for this many of the M rows, and `offsets`
+    """If not zero, `a` holds each token once for this many of the M rows, and `offsets`
     goes on after the experts' ends with the token of each row. See `dispatch/gathering.py`."""
 
     @property

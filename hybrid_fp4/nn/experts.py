@@ -7,7 +7,7 @@ import torch
 
 from hybrid_fp4.api import arguments, routing
 from hybrid_fp4.api.autograd import refuse_backward
-from hybrid_fp4.api.products import grouped_dual_gemm, grouped_gemm
+from hybrid_fp4.api.products import grouped_gemm
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
 from hybrid_fp4.core.routing import Spread
@@ -22,6 +22,7 @@ from hybrid_fp4.nn.projection import (
     check_mode,
     like_input,
     operand,
+    shared_input_scale,
 )
 from hybrid_fp4.nn.state import StoredLayer
 
@@ -123,7 +124,7 @@ class Experts(StoredLayer):
 
     def _hidden(self, x: torch.Tensor, index: torch.Tensor) -> Spread:
         """Each pick's row after the activation, sorted by expert."""
-        gate, up, mode = self.gate_proj, self.up_proj, self._activations
+        gate, up = self.gate_proj, self.up_proj
         biases: tuple[torch.Tensor | None, torch.Tensor | None]
         if gate is None:
             readers, b, b2 = [up], up.weight, None
@@ -131,19 +132,11 @@ class Experts(StoredLayer):
         else:
             readers, b, b2 = [gate, up], gate.weight, up.weight
             biases = self.gate_proj_bias, self.up_proj_bias
-        if mode == "16bit" and x.dtype is not torch.float32:
-            return routing.spread_product(x, index, b, b2, self.activation, biases, self.allow_fp8)
-        rows, ends, places = routing.spread(x, index, self.num_experts)
-        options: dict[str, Any] = {
-            "offsets": ends,
-            "activation": self.activation,
-            "out_dtype": rows.dtype,
-            "allow_fp8": self.allow_fp8,
-        }
-        a = operand(rows, mode, *readers)
-        if b2 is None:
-            return grouped_gemm(a, b, bias=biases[0], **options), ends, places
-        return grouped_dual_gemm(a, b, b2, bias=biases, **options), ends, places
+        quantizes = self._activations == "fp4"
+        scale = shared_input_scale(*readers) if quantizes else None
+        return routing.spread_product(
+            x, index, b, b2, self.activation, biases, self.allow_fp8, quantizes, scale
+        )
 
     def matrix_prefixes(self, prefix: str) -> dict[Projection, list[str]]:
         return {

@@ -127,17 +127,22 @@ class Projection(torch.nn.Module):
 def operand(x: torch.Tensor, mode: str, *readers: Projection) -> NVFP4Tensor | torch.Tensor:
     """The `a` of a product, for `x` [..., K]. If it is quantized, its rows are joined.
 
-    Of the input scales of all matrices that read it, the largest is the one that clips nothing that
-    any of them was calibrated for. With none, each row gets its own, so no row affects another.
+    With no input scale, each row gets its own, so no row affects another.
     """
     if mode == "16bit":
         return x.bfloat16() if x.dtype is torch.float32 else x
+    scale = shared_input_scale(*readers)
+    return quantize(as_rows(x), scale, per_row=scale is None)
+
+
+def shared_input_scale(*readers: Projection) -> torch.Tensor | None:
+    """The largest, which clips nothing that any of their matrices was calibrated for."""
     largest = None
     for reader in readers:
         if reader.calibrated and (scale := reader.input_scale) is not None:
             scale = scale.amax() if scale.ndim else scale
             largest = scale if largest is None else torch.maximum(largest, scale)
-    return quantize(as_rows(x), largest, per_row=largest is None)
+    return largest
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:

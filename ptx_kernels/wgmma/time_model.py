@@ -61,7 +61,12 @@ def estimate(
 
 def copy_time(problem: Problem) -> float:
     """Of writing the rows that a kernel needs in place of gathered tokens."""
-    return _TIMES.prepass_byte * traffic_of(problem).a_bytes * (1 + _GATHERED_SHARE)
+    traffic = traffic_of(problem)
+    moved = 2 * traffic.a_values * (1 + _GATHERED_SHARE)
+    if problem.a_format == "fp4":
+        # The quantizer then gets every copy too.
+        moved += (2 * traffic.a_values + traffic.a_bytes) * (1 - _GATHERED_SHARE)
+    return _TIMES.prepass_byte * moved
 
 
 def _block_time(problem: Problem, tile: TileConfig, tokens: int, width: int) -> float:

@@ -97,6 +97,10 @@ _GATHERS = [
     # A ring that wraps, and tokens that are not permuted.
     (WgmmaKernel(TileConfig(96, 128)), experts(41, 24, 1056, [0, 9, 33], a_format="bf16")),
     (WgmmaKernel(WIDE), experts(150, 24, 160, [0, 9, 140], a_format="fp16")),
+    # NVFP4 tokens, whose global scales are gathered too.
+    (WgmmaKernel(TileConfig(80, 192)), experts(400, 8, 96, [0, 90], a_row_scales=True)),
+    (WgmmaKernel(FP8), experts(41, 24, 96, [0, 9, 33], a_row_scales=True)),
+    (WgmmaKernel(TileConfig(96, 128)), experts(41, 24, 96, [0, 9, 33])),
     # Warpgroups and CTAs that split K, and several tiles of one expert.
     (WgmmaKernel(NARROW, 2), experts(101, 24, 416, [70, 99], gate="silu", a_format="bf16")),
     (WgmmaKernel(FP8, 2), experts(41, 24, 1056, [0, 9, 33], a_format="fp16")),

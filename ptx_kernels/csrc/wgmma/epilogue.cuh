@@ -40,12 +40,11 @@ class WarpEpilogue {
   // `token` counts from the tile's first, and may lie past its last.
   DEVICE float load_token_scale(int token) const {
     if constexpr (!kScalePerToken) return shared_scale_;
-    token += tile_.first_token;
-    if constexpr (!Config::kFp8) return Finish::load_token_scale(group_, tile_, token);
     if (tile_.is_zero) return 1.0f;
-    token = min(token, tile_.token_end - 1);
-    return fp8_scales_.of_token(group_, tile_.batch,
-                                Config::kGathered ? group_.source_of(token) : token);
+    int row = min(tile_.first_token + token, tile_.token_end - 1);
+    if constexpr (Config::kGathered) row = group_.source_of(row);
+    if constexpr (Config::kFp8) return fp8_scales_.of_token(group_, tile_.batch, row);
+    return group_.a.global_scale_of(tile_.batch, row);
   }
 
   DEVICE float2 load_panel_scales(int panel, uint32_t lane) const {
