@@ -218,6 +218,7 @@ def _prepass(
         )
         records.append(record)
     defines = (
+        ("READS_LAST", int(problem.form == "experts")),
         ("A_FORMAT", problem.a_format),
         ("TABLE_CAPACITY", table_capacity(problem)),
         ("PERMUTED", int(tile.is_permuted(problem))),

@@ -1,7 +1,19 @@
-// Accesses to global memory, which keep their place after a wait, and prefetches into L2.
+// Accesses to global memory, which keep their place after a wait, and L2's policies and prefetches.
 #pragma once
 
 #include "common/base.cuh"
+
+// L2 policies, by how soon a line should make room for others.
+#define CREATEPOLICY(priority)                                                    \
+  DEVICE uint64_t createpolicy_##priority() {                                     \
+    uint64_t policy;                                                              \
+    asm("createpolicy.fractional.L2::" #priority ".b64 %0, 1.0;" : "=l"(policy)); \
+    return policy;                                                                \
+  }
+CREATEPOLICY(evict_first)
+CREATEPOLICY(evict_normal)
+CREATEPOLICY(evict_last)
+#undef CREATEPOLICY
 
 // An address that is computed once. Given a plain pointer, the compiler would sink the arithmetic
 // to each use, which moves it from before griddepcontrol.wait to after it.
@@ -36,6 +48,14 @@ class GlobalAddress {
     asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(bits_)
+                 : "memory");
+  }
+
+  // For the last read of these bytes, so that they push nothing useful out of L2.
+  DEVICE void load_last(uint32_t (&words)[4]) const {
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(bits_), "l"(createpolicy_evict_first())
                  : "memory");
   }
 

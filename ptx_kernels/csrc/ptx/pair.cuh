@@ -18,18 +18,6 @@ DEVICE void mbarrier_arrive_expect_tx_cluster(uint32_t barrier, uint32_t bytes) 
       : "memory");
 }
 
-// L2 policies, by how soon a line should make room for others.
-#define CREATEPOLICY(priority)                                                    \
-  DEVICE uint64_t createpolicy_##priority() {                                     \
-    uint64_t policy;                                                              \
-    asm("createpolicy.fractional.L2::" #priority ".b64 %0, 1.0;" : "=l"(policy)); \
-    return policy;                                                                \
-  }
-CREATEPOLICY(evict_first)
-CREATEPOLICY(evict_normal)
-CREATEPOLICY(evict_last)
-#undef CREATEPOLICY
-
 template <int kCtaGroup>
 DEVICE void tma_load_3d(uint32_t destination, const TensorMap& map, const int (&corner)[3],
                         uint32_t barrier, uint64_t policy) {

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       if constexpr (kScalar) {
         scalars[at] = load_float(params.rows, vector, kFormat);
       } else {
-        GlobalAddress(static_cast<const Vector*>(params.rows) + vector).load(rows[at]);
+        GlobalAddress(static_cast<const Vector*>(params.rows) + vector).load_last(rows[at]);
       }
     }
 #pragma unroll

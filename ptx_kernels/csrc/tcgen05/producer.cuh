@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ptx/control.cuh"
+#include "ptx/global.cuh"
 #include "ptx/pair.cuh"
 #include "ptx/shared.cuh"
 #include "tcgen05/layout.cuh"

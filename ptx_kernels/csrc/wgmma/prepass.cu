@@ -11,6 +11,8 @@
 // ptx_kernels/wgmma/launches.py sets the macros.
 constexpr Format kAFormat = Format::A_FORMAT;
 constexpr bool kPermuted = PERMUTED, kFp8 = FP8;
+// The tokens of experts seldom have another reader, unlike those that q, k and v share.
+constexpr bool kReadsLast = READS_LAST;
 
 constexpr Format kHalfFormat = kMmaFormatOf<kAFormat>;
 constexpr int kLaneWords = 4, kSpanWords = kLaneWords * kWarpSize;
@@ -57,7 +59,9 @@ DEVICE void load_words(Vector (&words)[kLaneWords], const Record& record, Span s
     const GlobalAddress values(group.a.data + (uint64_t{span.row} * row_words + first) * 16);
 #pragma unroll
     for (int at = 0; at < kLaneWords; ++at) {
-      if (at * kWarpSize < words_left) (values + at * kWarpSize * 16).load(words[at]);
+      if (at * kWarpSize >= words_left) continue;
+      const GlobalAddress word = values + at * kWarpSize * 16;
+      kReadsLast ? word.load_last(words[at]) : word.load(words[at]);
     }
   } else {
     const int64_t row = int64_t{batch} * record.a_matrix_rows + token;

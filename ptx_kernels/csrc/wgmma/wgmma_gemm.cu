@@ -128,7 +128,10 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   const int warp = warp_index();
   // A kernel with a prepass lets no launch start early, not even its own reduce.cu. The next call
   // probably has a prepass too, whose CTAs would crowd onto the few idle SMs and run slower there.
-  if constexpr (!Config::kPrepass) griddepcontrol_launch_dependents();
+  // But what follows the experts of a long prompt has CTAs for every SM.
+  constexpr bool kManyTokens =
+      Config::kGathered || (Config::kFp8 && Config::kForm == Form::experts);
+  if constexpr (!Config::kPrepass || kManyTokens) griddepcontrol_launch_dependents();
   set_up(params, smem, warp);
   const SplitK<Config> split_k(params, smem);
   split_k.begin();
