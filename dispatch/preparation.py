@@ -69,9 +69,11 @@ def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Pro
         last = min(ranking.rounded_m(first), limit)
         yield from ((problem.with_m(m), target._replace(name="")) for m in {first, last})
         first = last + 1
-    for m in tuning.times_by_m(target.name, problem):
-        if m <= 2 * limit:
-            yield problem.with_m(m), target
+    # An entry without `allow_fp8` may serve a call with it.
+    for timed in dict.fromkeys((problem, problem._replace(allow_fp8=False))):
+        for m in tuning.times_by_m(target.name, timed):
+            if m <= 2 * limit:
+                yield timed.with_m(m), target
 
 
 def _build(work: Work, target: Target) -> set[Kernel]:

@@ -329,3 +329,12 @@ def test_a_pickle_that_shared_far_apart_input_scales_no_longer_does():
         projection.calibrated = True
     assert not torch.equal(layer(*inputs), wanted)
     assert torch.equal(copy.deepcopy(layer)(*inputs), wanted)
+
+
+def test_experts_take_an_input_scale_that_was_assigned_in_another_type():
+    layer = random_experts("fp4", "cpu", input_scales=[2.0**-6] * 3)
+    inputs = torch.randn(7, HIDDEN).bfloat16(), *random_routing(7, "cpu")
+    wanted = layer(*inputs)
+    for projection in (layer.gate_proj, layer.up_proj, layer.down_proj):
+        projection.input_scale = projection.input_scale.bfloat16()
+    assert torch.equal(layer(*inputs), wanted)

@@ -126,3 +126,28 @@ for backend in ("auto", "ptx"):
         "decode_64x128_k4",
         "wgmma_64x128_k2",
     ]
+
+
+_RELEASED_OPS = (
+    "combine(Tensor rows, Tensor places, Tensor weights) -> Tensor",
+    "listed_products(Tensor[] a, Tensor[] b, ScalarType dtype, str backend) -> Tensor[]",
+    "product(str op, Tensor[] a, Tensor[] b, Tensor[] b2, str? activation, Tensor? bias, "
+    "Tensor? offsets, ScalarType dtype, str backend) -> Tensor",
+    "quantize(Tensor x, Tensor? global_scale) -> Tensor[]",
+    "refuse_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    "spread(Tensor x, Tensor index, int experts) -> (Tensor, Tensor, Tensor)",
+)
+
+
+@pytest.mark.parametrize("text", _RELEASED_OPS, ids=lambda text: text.partition("(")[0])
+def test_an_exported_program_finds_its_op(text):
+    released = torch._C.parse_schema(f"hybrid_fp4::{text}")
+    op = getattr(torch.ops.hybrid_fp4, text.partition("(")[0]).default
+    assert op._schema.is_backward_compatible_with(released)
+
+
+def test_the_op_that_only_exported_programs_call():
+    x, index = torch.randn(2, 16), torch.tensor([[1, 0], [1, 7]])
+    rows, ends, places = torch.ops.hybrid_fp4.spread(x, index, 2)
+    assert ends.tolist() == [1, 3]
+    assert torch.equal(rows[places[index < 2]], x[[0, 0, 1]])

@@ -82,11 +82,14 @@ def test_every_call_finds_its_kernel_compiled(pretend):
     assert (plan.choose(gathered.with_m(140), target, "auto").kernel, gathered) in built
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
-def test_the_sampled_rows_miss_no_kernel(pretend, arch):
+@pytest.mark.parametrize(
+    ("arch", "allow_fp8"), [("sm_80", False), ("sm_90", False), ("sm_90", True), ("sm_100", False)]
+)
+def test_the_sampled_rows_miss_no_kernel(pretend, arch, allow_fp8):
     problem, (target, _) = parse_shape("1x4096x4096", "fp4"), pretend(arch)
-    table = {tuning.key_of(problem.with_m(m)): {"decode_64x128_k8": 1.0} for m in (100, 1250)}
+    table = {tuning.key_of(problem.with_m(m)): {"decode_64x128_k8": 1.0} for m in (10, 100, 1250)}
     tuning.update_table(tuning.user_table_path(target.name), target.name, table)
+    problem = problem._replace(allow_fp8=allow_fp8)
     needed = {kernel for kernel, _ in preparation.needed({problem: 1240}, target, "auto", set())}
     assert needed >= {plan.choose(problem.with_m(m), target, "auto").kernel for m in range(1, 1241)}
 

@@ -159,10 +159,16 @@ quantize = _define(
     _new_parts(passes.quantize),
     _new_parts(uninitialized),
 )
+# Only programs that release cdb8361 exported call this one.
+spread = _define(
+    "spread(Tensor x, Tensor index, int experts) -> (Tensor, Tensor, Tensor)",
+    passes.spread,
+    routing.empty_spread,
+)
 spread_product = _define(
     "spread_product(Tensor x, Tensor index, Tensor[] b, Tensor[] b2, str activation, "
-    "float[] parameters, Tensor? bias, Tensor? bias2, bool allow_fp8, bool quantizes, "
-    "Tensor? input_scale) -> (Tensor, Tensor, Tensor)",
+    "float[] parameters, Tensor? bias, Tensor? bias2, bool allow_fp8, bool quantizes=False, "
+    "Tensor? input_scale=None) -> (Tensor, Tensor, Tensor)",
     _spread_product,
     _empty_spread_product,
 )

@@ -14,7 +14,7 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.routing import Spread
 from hybrid_fp4.core.target import target_of
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, as_global_scale
 from hybrid_fp4.dispatch import gathering, passes
 from hybrid_fp4.dispatch.plan import resolve_backend
 
@@ -44,6 +44,8 @@ def product(
     dtype, per_row = x.dtype, quantizes and input_scale is None
     if dtype is torch.float32 and not quantizes:
         x = x.bfloat16()
+    if input_scale is not None:
+        input_scale = as_global_scale(input_scale, x.shape, x.device)
 
     def operand(rows: torch.Tensor) -> NVFP4Tensor | torch.Tensor:
         return passes.quantize(rows, input_scale, per_row) if quantizes else rows
