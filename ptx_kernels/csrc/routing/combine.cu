@@ -21,7 +21,8 @@ struct Params {
   int top_k, row_vectors;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Without the second bound, ptxas saves registers by loading the rows one after another.
+extern "C" __global__ void __launch_bounds__(kThreads, 4)
     combine(const __grid_constant__ Params params) {
   const uint32_t across = ceil_div(params.row_vectors, kThreads), token = blockIdx.x / across;
   const int column = blockIdx.x % across * kThreads + threadIdx.x;
