@@ -151,3 +151,4 @@ def test_the_op_that_only_exported_programs_call():
     rows, ends, places = torch.ops.hybrid_fp4.spread(x, index, 2)
     assert ends.tolist() == [1, 3]
     assert torch.equal(rows[places[index < 2]], x[[0, 0, 1]])
+    torch.library.opcheck(torch.ops.hybrid_fp4.spread.default, (x, index, 2))
