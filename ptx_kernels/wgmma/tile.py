@@ -188,7 +188,7 @@ class TileConfig(NamedTuple):
         return Registers(fragments, producer, 0 if needed + 4 * fragments < at_launch else most)
 
     def commit_groups(self, problem: Problem) -> tuple[int, int]:
-        """The MMAs in each, and how many groups are in flight. The choices were timed on an H100.
+        """The MMAs in each, and how many groups are in flight. The choices were timed on Hopper.
 
         Smaller groups spread the dequantization better between the MMAs. But narrow MMAs leave no
         time for the further waits, and a ragged tile branches on its width for every group.
