@@ -8,6 +8,7 @@ import pytest
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.ptx_kernels.wgmma.kernel import WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
+from tests.gathered import gathered_and_copied
 from tests.helpers import assert_right
 from tests.interpreted.running import run, unedited
 from tests.interpreted.test_hopper import SMALL_HOPPER
@@ -84,6 +85,11 @@ _ON_SWAP_SPLIT = SWAP_SPLIT, dense(9, 128, 768)
 _WITH_TABLE = SINGLE, listed(*[(1, 8, 32)] * 9)
 # Whole tiles, so that no read is past an edge.
 _ON_WGMMA = WgmmaKernel(TileConfig(32, 128, "fused"), split=2), dense(32, 128, 512, a_format="bf16")
+# An fp32 output is stored without TMA, so the only proxy fence is the gather's.
+_ON_GATHER = (
+    WgmmaKernel(TileConfig(96, 128)),
+    experts(96, 128, 256, [96], a_format="bf16", out_format="fp32", a_picks=3),
+)
 _MMA, _EXPECT = "tcgen05.mma", "mbarrier.arrive.expect_tx"
 _UNMASKED = substitute(r"(selp.b32\s+%r\d+), 65535,", r"\1, -1,")
 
@@ -190,16 +196,31 @@ MUTANTS = {
     "wgmma: no proxy fence": (_ON_WGMMA, drop("fence.proxy.async"), Rule.PROXY_FENCE),
     "wgmma: no cluster barrier": (_ON_WGMMA, drop("barrier.cluster"), Rule.MISSING_WAIT),
     "wgmma: sums not sent": (_ON_WGMMA, drop("st.async"), Rule.DEADLOCK),
+    "gather: no proxy fence": (_ON_GATHER, drop("fence.proxy.async"), Rule.PROXY_FENCE),
+    "gather: copies not awaited": (
+        _ON_GATHER,
+        substitute(r"cp.async.mbarrier.arrive.noinc(\S+) ", r"mbarrier.arrive\1 _, "),
+        Rule.MISSING_WAIT,
+    ),
+    "gather: tokens of another row": (
+        _ON_GATHER,
+        alter("cp.async.cg", 0, "xor.b32", 128),
+        WRONG_NUMBERS,
+    ),
 }
 
 
 def findings(kernel, case, edit, schedule=LATE):
     """All that a run shows, going on past each breach for as long as it can."""
-    device, groups = Device(schedule, tolerate=Rule), case.operands()
+    device = Device(schedule, tolerate=Rule)
+    if case.problem.a_picks:
+        groups, for_reference = ([group] for group in gathered_and_copied(case))
+    else:
+        groups = for_reference = case.operands()
     target = SMALL_HOPPER if isinstance(kernel, WgmmaKernel) else small_target(kernel)
     try:
         run(device, kernel, case.problem, target, groups, edit)
-        assert_right(case.problem, groups)
+        assert_right(case.problem, for_reference)
     except Fault as fault:
         return {*device.findings, fault.rule}
     except AssertionError:

@@ -24,6 +24,13 @@ _WAIT = "{ AGAIN: mbarrier.try_wait.parity.shared.b64 %p, [%room+2048], 0; @!%p 
 _LOAD_BOX = """@%first mbarrier.arrive.expect_tx.shared.b64 _, [%room+2048], 1024;
 @%first cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
 [%room], [%map, {0, 1}], [%room+2048];"""
+_COPY = """shl.b32 %r0, %thread, 4; add.u32 %r0, %room, %r0;
+cp.async.cg.shared.global [%r0], [%buffer], 16;
+cp.async.cg.shared.global [%r0+512], [%buffer], 16; cp.async.commit_group;"""
+_AWAIT_COPY, _PROXY_FENCE = "cp.async.wait_group 0;", "fence.proxy.async;"
+_STORE_BOX = """bar.sync 0;
+@%first cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 0}], [%room];
+cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
 _ALLOCATE = """tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%room], 32;
 ld.shared.u32 %r0, [%room];"""
 
@@ -73,6 +80,12 @@ BREACHES = {
         cp.async.wait_group 1; ld.shared.u32 %r0, [%room];""",
         {},
     ),
+    "copy not fenced": (Rule.PROXY_FENCE, _COPY + _AWAIT_COPY + _STORE_BOX, {}),
+    "copy fenced in flight": (
+        Rule.PROXY_FENCE,
+        _COPY + _PROXY_FENCE + _AWAIT_COPY + _STORE_BOX,
+        {},
+    ),
     "exit under a copy": (Rule.EXITED, _BARRIER + _LOAD_BOX, {}),
     "exit under a peer": (
         Rule.EXITED,
@@ -118,6 +131,12 @@ def test_a_base_assumed_to_be_zero_is_exposed_and_can_be_tolerated():
     body = _ALLOCATE + "tcgen05.dealloc.cta_group::1.sync.aligned.b32 0, 32;"
     assert execute(body, schedule=EARLY, tolerate=Rule)[1] == {}
     assert set(execute(body, schedule=LATE, tolerate=Rule)[1]) == {Rule.TMEM_ALLOCATION}
+
+
+@pytest.mark.parametrize("schedule", [EARLY, LATE, shuffled(0)], ids=str)
+def test_a_copy_reaches_the_async_proxy_after_a_wait_and_a_fence(schedule):
+    words, _ = execute(_COPY + _AWAIT_COPY + _PROXY_FENCE + _STORE_BOX, schedule=schedule)
+    assert (words.reshape(8, 8, 4)[:, :6] == np.arange(4)).all()
 
 
 def test_a_box_is_clipped_and_swizzled():

@@ -12,7 +12,7 @@ from tests.ptxsim.decoding import EXIT, RANK_SHIFT, Kernel
 from tests.ptxsim.faults import Fault, Rule, require
 from tests.ptxsim.lanes import ALL, bits_of, lanes_of
 from tests.ptxsim.memory import GlobalMemory, SharedMemory
-from tests.ptxsim.ordering import PAST, TIME_BITS, Agent, join, new_clock
+from tests.ptxsim.ordering import PAST, TIME_BITS, Agent, generic_proxy_flags, join, new_clock
 from tests.ptxsim.tensor_memory import TensorMemory
 
 
@@ -83,6 +83,7 @@ class Warp:
         self.alive = ALL.bits
         self.paths = [Path(0, ALL.bits)]
         self.agent = Agent(self.cluster.agents, self.name)
+        self.cluster.uses_generic_proxy[self.agent.number] = True
         self.clock = new_clock()
         self.clock[PAST, self.agent.number] = self.agent.now
         self.tensor_view = new_clock()[PAST]
@@ -228,9 +229,9 @@ class Cluster:
     def __init__(self, grid, positions, serial, schedule, report):
         self.grid, self.serial, self.schedule, self.report = grid, serial, schedule, report
         self.agents = []
+        self.uses_generic_proxy = generic_proxy_flags()
         Agent(self.agents, "nothing")
         self.blocks = [Block(self, rank, position) for rank, position in enumerate(positions)]
-        self.last_warp_stamp = self.agents[-1].in_flight
         self.earlier_grids = Agent(self.agents, "an earlier launch")
         self.barrier = Rendezvous()
         self.pair_meetings = defaultdict(Rendezvous)

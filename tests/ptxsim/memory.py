@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
 from tests.ptxsim.faults import Fault, Rule, require
-from tests.ptxsim.ordering import PAST, PROXY_FENCED, History, unknown_to
+from tests.ptxsim.ordering import PAST, PROXY_FENCED, TIME_BITS, History, unknown_to
 
 SHARED_WINDOW = 1 << 56
 PARAMETER_WINDOW = 2 << 56
@@ -124,8 +124,7 @@ class SharedMemory:
         elif unknown is not None:
             self._report(Rule.MISSING_WAIT, self._describe(cells, "written", unknown))
         elif async_proxy:
-            # Only a warp's own stores need the fence, and warps are the first agents.
-            stores = writes[writes <= self._cluster.last_warp_stamp]
+            stores = writes[self._cluster.uses_generic_proxy[writes >> TIME_BITS]]
             if stores.size and (unfenced := unknown_to(clock[PROXY_FENCED], stores)):
                 self._report(Rule.PROXY_FENCE, self._describe(cells, "written", unfenced))
         self.history.note_read(cells, stamp)

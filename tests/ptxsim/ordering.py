@@ -23,6 +23,11 @@ def new_clock():
     return _BEGINNING.copy()
 
 
+def generic_proxy_flags():
+    """For each agent's number, whether its writes go through the generic proxy."""
+    return np.zeros(_AGENTS, bool)
+
+
 def join(clock, other):
     np.maximum(clock, other, out=clock)
 

@@ -67,6 +67,8 @@ def copy_per_thread(op):
 
     def run(warp, lanes):
         report, shared, queue = warp.cluster.report, warp.block.shared, warp.queue("cp.async")
+        # Unlike a bulk copy, this one needs a proxy fence before an MMA or TMA reads it.
+        warp.cluster.uses_generic_proxy[queue.number] = True
         local = destination(warp)[lanes.index] - (warp.block.rank << RANK_SHIFT)
         cells = byte_cells(local, width, report)
         shared.note_write(cells, warp.clock, queue.now)
