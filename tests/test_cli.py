@@ -9,6 +9,7 @@ from hybrid_fp4.bench import measure
 from hybrid_fp4.bench.measure import Row
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.bench.suites import SUITES, parse_shape
+from hybrid_fp4.bench.workload import Workload
 from hybrid_fp4.cli import machine
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import building, registry, tuning
@@ -140,6 +141,13 @@ def test_a_bench_that_fails_keeps_its_finished_models(monkeypatch, tmp_path):
 )
 def test_a_shape_reads_back_as_printed(shape):
     assert parse_shape(str(parse_shape(shape))) == parse_shape(shape)
+
+
+@pytest.mark.parametrize("experts", [2, 4, 8, 16, 128])
+def test_experts_are_timed_with_uneven_rows_however_few_they_are(experts):
+    rows = Workload(parse_shape(f"grouped_gemm 2048x16x64 E={experts}"), torch.device("cpu")).rows
+    assert (len(rows), sum(rows)) == (experts, 2048)
+    assert min(rows) < max(rows)
 
 
 def test_the_report_takes_geometric_means_against_the_fastest_peer(tmp_path):

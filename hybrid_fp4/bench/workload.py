@@ -16,7 +16,7 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
-_EXPERTS_PER_TOKEN = 8
+_MOST_EXPERTS_PER_TOKEN = 8
 _THREE_OCTAVES = 3 * 8
 
 Call = Callable[[], Sequence[torch.Tensor]]
@@ -128,7 +128,9 @@ def _rows_per_matrix(problem: Problem) -> list[int]:
     """Experts are routed as in a model: each token picks several, at random."""
     if problem.form != "experts":
         return [m for m, _, _ in problem.shapes] * problem.count
-    rows, picks = problem.shapes[0][0], min(_EXPERTS_PER_TOKEN, problem.count)
+    # A token picks at most a quarter of them, as in Mixtral. Picking all would give even rows.
+    picks = min(_MOST_EXPERTS_PER_TOKEN, max(problem.count // 4, 1))
+    rows = problem.shapes[0][0]
     generator = torch.Generator().manual_seed(0)
     scores = torch.rand(rows // picks + 1, problem.count, generator=generator)
     return scores.topk(picks).indices.flatten()[:rows].bincount(minlength=problem.count).tolist()
