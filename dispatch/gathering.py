@@ -12,19 +12,23 @@ from hybrid_fp4.dispatch import plan, ranking, registry
 
 @functools.lru_cache(maxsize=4096)
 def pays(gathered: Problem, target: Target, backend: str) -> bool:
-    problem = gathered._replace(a_picks=0)
-    usual = plan.choose(problem, target, backend).kernel
-    if usual.backend != "ptx":
+    usual = plan.choose(gathered._replace(a_picks=0), target, backend).kernel
+    return usual.backend == "ptx" and is_estimated_faster(gathered, target, backend)
+
+
+def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool:
+    """By the heuristic alone, and the same for all M that share a ranking.
+
+    So `warmup` can tell which of the two products each M gets, and need not compile both.
+    """
+    if backend not in ("auto", "ptx"):
         return False
+    stand_in = gathered.with_m(ranking.rounded_m(gathered.shapes[0][0]))
+    copied = stand_in._replace(a_picks=0)
     for family in registry.families_for("ptx", target):
-        if family.copy_time and (best := ranking.best_of(family, gathered, target)):
-            own = best.kernel.estimate(gathered, target)
-            if own < usual.estimate(problem, target) + family.copy_time(problem):
+        if family.copy_time and (best := ranking.best_of(family, stand_in, target)):
+            usual = plan.choose(copied, target._replace(name=""), backend).kernel
+            with_copy = usual.estimate(copied, target) + family.copy_time(copied)
+            if usual.backend == "ptx" and best.microseconds < with_copy:
                 return True
     return False
-
-
-def is_possible(gathered: Problem, target: Target, backend: str) -> bool:
-    families = [family for family in registry.families_for("ptx", target) if family.copy_time]
-    able = (ranking.best_of(family, gathered, target) for family in families)
-    return backend in ("auto", "ptx") and any(able)

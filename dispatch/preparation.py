@@ -11,7 +11,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target, target_of
 from hybrid_fp4.dispatch import gathering, probation, ranking, runners, tuning
 from hybrid_fp4.dispatch.building import build_all, build_cases
-from hybrid_fp4.dispatch.plan import choices, resolve_backend
+from hybrid_fp4.dispatch.plan import choices, choose, resolve_backend
 from hybrid_fp4.dispatch.self_check import CannotCheckError
 
 Work = list[tuple[Kernel, Problem]]
@@ -43,20 +43,29 @@ def build_and_check(work: Work, target: Target, device: torch.device) -> set[Ker
 def needed(
     most_rows: Mapping[Problem, int], target: Target, backend: str, unusable: set[Kernel]
 ) -> Work:
-    """Each problem's kernels, each with the smallest and the largest M that gets it."""
+    """Each problem's kernels, each with the smallest and the largest M that gets it.
+
+    A gathered problem stands for its usual form too, at each M where that runs instead.
+    """
     work: Work = []
     for problem, limit in most_rows.items():
-        served: dict[Kernel, list[Problem]] = {}
+        served: dict[tuple[Kernel, bool], list[Problem]] = {}
         for sized, card in _samples(problem, limit, target):
-            # Whether gathering pays can change at any M, so it is prepared for all of them.
-            if sized.a_gathered and not gathering.is_possible(sized, card, backend):
-                continue
-            usable = (k for k, _ in choices(sized, card, backend) if k not in unusable)
-            if kernel := next(usable, None):
-                served.setdefault(kernel, []).append(sized)
-        for kernel, problems in served.items():
+            jobs = (job for job in _attempts(sized, card, backend) if job[0] not in unusable)
+            if job := next(jobs, None):
+                kernel, posed = job
+                served.setdefault((kernel, posed.a_gathered), []).append(posed)
+        for (kernel, _), problems in served.items():
             work += [(kernel, pick(problems, key=lambda one: one.shapes)) for pick in (min, max)]
     return list(dict.fromkeys(work))
+
+
+def _attempts(problem: Problem, target: Target, backend: str) -> Iterator[tuple[Kernel, Problem]]:
+    """In the order that a call tries them."""
+    if problem.a_gathered and gathering.is_estimated_faster(problem, target, backend):
+        yield choose(problem, target, backend).kernel, problem
+    usual = problem._replace(a_picks=0)
+    yield from ((kernel, usual) for kernel, _ in choices(usual, target, backend))
 
 
 def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Problem, Target]]:
@@ -69,8 +78,9 @@ def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Pro
         last = min(ranking.rounded_m(first), limit)
         yield from ((problem.with_m(m), target._replace(name="")) for m in {first, last})
         first = last + 1
-    # An entry without `allow_fp8` may serve a call with it.
-    for timed in dict.fromkeys((problem, problem._replace(allow_fp8=False))):
+    # No entry is of a gathered product, and one without `allow_fp8` may serve a call with it.
+    usual = problem._replace(a_picks=0)
+    for timed in dict.fromkeys((usual, usual._replace(allow_fp8=False))):
         for m in tuning.times_by_m(target.name, timed):
             if m <= 2 * limit:
                 yield timed.with_m(m), target

@@ -103,7 +103,8 @@ def _problems_of(
             layer.forward(x)
     problems = [problem._replace(a_picks=0) for problem, _ in noted]
     if isinstance(layer, Experts):
-        problems += [first._replace(a_picks=top_k) for first in problems[:1]]
+        # Each call poses two products, and the first may gather its tokens.
+        problems[::2] = [first._replace(a_picks=top_k) for first in problems[::2]]
     return [(problem, x.device) for problem in problems if all(problem.shapes[0])]
 
 
@@ -123,10 +124,14 @@ def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
     target = target_of(device)
     path = tuning.user_table_path(target.name)
     known = tuning.read_table_to_extend(path)
-    sized = (one.with_m(m) for one, limit in most_rows.items() for m in _timed_rows(limit))
+    sized = (
+        one.with_m(m)._replace(a_picks=0)
+        for one, limit in most_rows.items()
+        for m in _timed_rows(limit)
+    )
     shortlists = {
         problem: tuner.shortlist(problem, target, _CANDIDATES, registry.GPU_BACKENDS)
-        for key, problem in {tuning.key_of(one): one for one in sized if not one.a_gathered}.items()
+        for key, problem in {tuning.key_of(one): one for one in sized}.items()
         if key not in known
     }
     shortlists = tuner.keep_usable(shortlists, target, device, path)

@@ -8,12 +8,13 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4 import warming
+from hybrid_fp4.api import routed
 from hybrid_fp4.bench import tuner
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.dispatch import plan, preparation, probation, runners, tuning
+from hybrid_fp4.dispatch import gathering, plan, preparation, probation, runners, tuning
 from hybrid_fp4.dispatch.self_check import Verdict
 from tests.helpers import run_python
 
@@ -50,10 +51,11 @@ def pretend(monkeypatch, tmp_path):
     monkeypatch.setattr(runners, "_load", lambda *_: (print, True))
     monkeypatch.setattr(preparation, "build_cases", lambda *_: None)
     tuning.entries_for.cache_clear()
+    gathering.pays.cache_clear()
 
     def on(arch):
         built, target = set(), ARCHITECTURES[arch]._replace(name="Test Card")
-        for module in (warming, preparation):
+        for module in (warming, preparation, routed):
             monkeypatch.setattr(module, "target_of", lambda _: target)
         monkeypatch.setattr(
             preparation,
@@ -64,6 +66,7 @@ def pretend(monkeypatch, tmp_path):
 
     yield on
     tuning.entries_for.cache_clear()
+    gathering.pays.cache_clear()
 
 
 def chosen_by_calls(layers, max_tokens, target):
@@ -73,13 +76,66 @@ def chosen_by_calls(layers, max_tokens, target):
     return {(plan.choose(one, target, "auto").kernel, one.with_m(1)) for one, _ in problems}
 
 
-def test_every_call_finds_its_kernel_compiled(pretend):
+def test_every_call_finds_its_kernel_compiled_and_no_other_is(pretend, monkeypatch):
+    def sort_picks(index, offsets, places):
+        offsets.zero_()
+        places.fill_(-1)
+        return True
+
     layers, (target, built) = some_layers(), pretend("sm_90")
+    monkeypatch.setattr(routed.passes, "sort_picks", sort_picks)
+    # By the estimates, layers this small would never gather.
+    monkeypatch.setattr(gathering, "is_estimated_faster", lambda one, *_: one.shapes[0][0] > 64)
     fp4.warmup(layers, 70, top_k=2, dtype=torch.bfloat16)
-    assert {job for job in built if not job[1].a_gathered} == chosen_by_calls(layers, 70, target)
-    (gathered,) = {problem for _, problem in built if problem.a_gathered}
-    assert gathered.dual
-    assert (plan.choose(gathered.with_m(140), target, "auto").kernel, gathered) in built
+    assert built == chosen_by_calls(layers, 70, target)
+    gates = {problem for _, problem in built if problem.form == "experts" and problem.dual}
+    assert {problem.a_gathered for problem in gates} == {False, True}
+
+
+def gate_and_up(shape, a_format="bf16", allow_fp8=False):
+    problem = parse_shape(f"grouped_dual_gemm 1x{shape}", a_format)
+    return problem._replace(a_picks=2, allow_fp8=allow_fp8)
+
+
+@pytest.mark.parametrize("winner", ["wgmma_64x128", "direct_8x64_w2", "decode_64x128_k8"])
+def test_a_table_does_not_hide_which_product_the_experts_get(pretend, winner):
+    problem, (target, _) = gate_and_up("768x2048 E=8"), pretend("sm_90")
+    table = {tuning.key_of(problem.with_m(m)): {winner: 1.0} for m in (40, 300, 700)}
+    tuning.update_table(tuning.user_table_path(target.name), target.name, table)
+    work = preparation.needed({problem: 1500}, target, "auto", set())
+    chosen = set()
+    for m in range(1, 1501):
+        gathers = gathering.pays(problem.with_m(m), target, "auto")
+        posed = problem.with_m(m)._replace(a_picks=2 * gathers)
+        chosen.add((plan.choose(posed, target, "auto").kernel, gathers))
+    assert chosen <= {(kernel, posed.a_gathered) for kernel, posed in work}
+    assert winner in {kernel.name for kernel, _ in chosen}
+    assert {gathers for _, gathers in chosen} == {False, True}
+
+
+def test_the_usual_product_stands_behind_a_gathering_kernel_that_failed():
+    problem, target = gate_and_up("768x2048 E=8"), ARCHITECTURES["sm_90"]
+    work = preparation.needed({problem: 4096}, target, "auto", set())
+    failed = {kernel for kernel, posed in work if posed.a_gathered}
+    work = preparation.needed({problem: 4096}, target, "auto", failed)
+    assert failed
+    assert not failed & {kernel for kernel, _ in work}
+    assert problem.with_m(4096)._replace(a_picks=0) in {posed for _, posed in work}
+
+
+@pytest.mark.parametrize(
+    ("problem", "picks"),
+    [
+        (gate_and_up("768x2048 E=128"), 8),
+        (gate_and_up("768x2048 E=128", allow_fp8=True), 8),
+        (gate_and_up("14336x4096 E=8", "fp4"), 2),
+    ],
+)
+def test_the_experts_gate_and_up_need_few_binaries(problem, picks):
+    target = ARCHITECTURES["sm_90"]
+    work = preparation.needed({problem: 8192 * picks}, target, "auto", set())
+    programs = (kernel.program(problem, target) for kernel, problem in work)
+    assert len({launch.source for program in programs for launch in program.launches}) <= 20
 
 
 @pytest.mark.parametrize(
