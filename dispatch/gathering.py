@@ -12,7 +12,7 @@ from hybrid_fp4.dispatch import plan, ranking, registry
 
 @functools.lru_cache(maxsize=4096)
 def pays(gathered: Problem, target: Target, backend: str) -> bool:
-    usual = plan.choose(gathered._replace(a_picks=0), target, backend).kernel
+    usual = plan.choose(gathered.ungathered(), target, backend).kernel
     return usual.backend == "ptx" and is_estimated_faster(gathered, target, backend)
 
 
@@ -24,7 +24,7 @@ def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool
     if backend not in ("auto", "ptx"):
         return False
     stand_in = gathered.with_m(ranking.rounded_m(gathered.shapes[0][0]))
-    copied = stand_in._replace(a_picks=0)
+    copied = stand_in.ungathered()
     for family in registry.families_for("ptx", target):
         if family.copy_time and (best := ranking.best_of(family, stand_in, target)):
             usual = plan.choose(copied, target._replace(name=""), backend).kernel

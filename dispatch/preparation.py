@@ -64,7 +64,7 @@ def _attempts(problem: Problem, target: Target, backend: str) -> Iterator[tuple[
     """In the order that a call tries them."""
     if problem.a_gathered and gathering.is_estimated_faster(problem, target, backend):
         yield choose(problem, target, backend).kernel, problem
-    usual = problem._replace(a_picks=0)
+    usual = problem.ungathered()
     yield from ((kernel, usual) for kernel, _ in choices(usual, target, backend))
 
 
@@ -79,7 +79,7 @@ def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Pro
         yield from ((problem.with_m(m), target._replace(name="")) for m in {first, last})
         first = last + 1
     # No entry is of a gathered product, and one without `allow_fp8` may serve a call with it.
-    usual = problem._replace(a_picks=0)
+    usual = problem.ungathered()
     for timed in dict.fromkeys((usual, usual._replace(allow_fp8=False))):
         for m in tuning.times_by_m(target.name, timed):
             if m <= 2 * limit:

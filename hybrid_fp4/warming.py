@@ -101,7 +101,7 @@ def _problems_of(
             _route_one_token(layer, x)
         else:
             layer.forward(x)
-    problems = [problem._replace(a_picks=0) for problem, _ in noted]
+    problems = [problem.ungathered() for problem, _ in noted]
     if isinstance(layer, Experts):
         # Each call poses two products, and the first may gather its tokens.
         problems[::2] = [first._replace(a_picks=top_k) for first in problems[::2]]
@@ -125,9 +125,7 @@ def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
     path = tuning.user_table_path(target.name)
     known = tuning.read_table_to_extend(path)
     sized = (
-        one.with_m(m)._replace(a_picks=0)
-        for one, limit in most_rows.items()
-        for m in _timed_rows(limit)
+        one.with_m(m).ungathered() for one, limit in most_rows.items() for m in _timed_rows(limit)
     )
     shortlists = {
         problem: tuner.shortlist(problem, target, _CANDIDATES, registry.GPU_BACKENDS)

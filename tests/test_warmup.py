@@ -120,7 +120,7 @@ def test_the_usual_product_stands_behind_a_gathering_kernel_that_failed():
     work = preparation.needed({problem: 4096}, target, "auto", failed)
     assert failed
     assert not failed & {kernel for kernel, _ in work}
-    assert problem.with_m(4096)._replace(a_picks=0) in {posed for _, posed in work}
+    assert problem.with_m(4096).ungathered() in {posed for _, posed in work}
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,10 @@ class Problem(NamedTuple):
         ((_, n, k),) = self.shapes
         return self._replace(shapes=((m, n, k),))
 
+    def ungathered(self) -> "Problem":
+        """The same product, on a copy of each token for each of its picks."""
+        return self._replace(a_picks=0)
+
     def __str__(self) -> str:
         """The op and sizes, such as `gemm 128x7168x2048` or `grouped_gemm [8,24]x512x256`."""
         sizes = "x".join(
