@@ -125,17 +125,8 @@ def _record(
         for field in (Field.B_DATA, Field.B2_DATA)[: 1 + problem.dual]
     ]
     a_box_rows = tile.a_box_rows(problem, m)
-    matrix_rows, row_bytes, box_bytes = m, k * 2, 128
-    if tile.has_prepass(problem):
-        row_bytes = round_up(k, _PERMUTED_K) * tile.token_bytes
-    elif problem.a_format == "fp4":
-        matrix_rows, row_bytes, box_bytes = (
-            m + problem.a_row_gap,
-            k // 2,
-            tile.block_k(problem) // 2,
-        )
-    dims, strides = (row_bytes, m, problem.batches), (row_bytes, matrix_rows * row_bytes)
-    maps.append(TensorMap(buffers.tokens, dims, strides, (box_bytes, a_box_rows, 1), box_bytes))
+    if not problem.a_gathered:
+        maps.append(_token_map(problem, tile, buffers, a_box_rows))
     if staging_tokens:
         out, out_bytes = operand(index, Field.OUT), WARPGROUP_ROWS // (1 + problem.dual) * 2
         maps.append(_row_windows(out, problem.batches * m, n * 2, staging_tokens, out_bytes))
@@ -147,6 +138,18 @@ def _record(
         a_box_rows=a_box_rows,
         work_end=work_end,
     )
+
+
+def _token_map(problem: Problem, tile: TileConfig, buffers: _Buffers, box_rows: int) -> TensorMap:
+    m, _, k = problem.shapes[buffers.position]
+    matrix_rows, row_bytes, box_bytes = m, k * 2, 128
+    if tile.has_prepass(problem):
+        row_bytes = round_up(k, _PERMUTED_K) * tile.token_bytes
+    elif problem.a_format == "fp4":
+        matrix_rows += problem.a_row_gap
+        row_bytes, box_bytes = k // 2, tile.block_k(problem) // 2
+    dims, strides = (row_bytes, m, problem.batches), (row_bytes, matrix_rows * row_bytes)
+    return TensorMap(buffers.tokens, dims, strides, (box_bytes, box_rows, 1), box_bytes)
 
 
 def _row_windows(base: Word, rows: int, row_bytes: int, box_rows: int, box_bytes: int) -> TensorMap:

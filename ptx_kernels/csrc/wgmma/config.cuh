@@ -34,11 +34,13 @@ struct WgmmaConfig : Options, AccScaling<Options> {
   static constexpr int kMmasPerStage = Options::kBlockK * kBytesOf<kMmaFormat> / 32;
   static constexpr bool kPackedTokens = Options::kFused && Options::kAFormat == Format::fp4;
 
+  static constexpr int kOperandMaps = Options::kMatrices + !Options::kGathered;
+
   struct Record {
-    TensorMap maps[Options::kMatrices + 1 + (Options::kStagingTokens > 0)];
+    TensorMap maps[kOperandMaps + (Options::kStagingTokens > 0)];
     Group group;
     Fp8Scales fp8_scales;
-    const uint8_t* tokens;  // A gather reads these in place of `a_map`.
+    const uint8_t* tokens;  // A gather reads these, and has no `a_map`.
     // TMA takes about four times as long over a row outside its tensor as over one inside. So a
     // box is no higher than the group's tiles, and an expert's tile may load as several.
     int a_box_rows;
@@ -47,7 +49,7 @@ struct WgmmaConfig : Options, AccScaling<Options> {
     DEVICE const TensorMap& b_map(int which) const { return maps[which]; }
     DEVICE const TensorMap& a_map() const { return maps[Options::kMatrices]; }
     // This one is a map of row windows.
-    DEVICE const TensorMap& out_map() const { return maps[Options::kMatrices + 1]; }
+    DEVICE const TensorMap& out_map() const { return maps[kOperandMaps]; }
   };
   using Table = GroupTable<Record, Options::kTableCapacity>;
 
