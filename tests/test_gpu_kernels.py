@@ -6,17 +6,35 @@ from hybrid_fp4.core.checking.cases import cases_for, dense, experts, find_fault
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
+from tests.gathered import gathered_and_copied
+from tests.helpers import assert_right
+from tests.ragged import every_width_and_height, narrows
 
 pytestmark = pytest.mark.gpu
 
 _HERE = target_of(default_device())
 TARGET = _HERE if _HERE.capability else ARCHITECTURES["sm_90"]
 KERNELS = [kernel for kernel in registry.gpu_kernels(TARGET) if any(cases_for(kernel, TARGET))]
+NARROWING = [kernel for kernel in KERNELS if narrows(kernel)]
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_kernel_matches_float64(kernel):
     assert find_fault(kernel, TARGET, default_device()) is None
+
+
+@pytest.mark.parametrize("kernel", NARROWING, ids=lambda kernel: kernel.name)
+def test_every_width_and_every_height(kernel):
+    """Each width has a main loop of its own, and the number of SMs decides the tiles' height."""
+    device = default_device()
+    for case, sms in every_width_and_height(kernel):
+        target = TARGET._replace(sms=sms)
+        if case.problem.a_gathered:
+            gathered, copied = gathered_and_copied(case, device)
+            kernel.load(case.problem, target, device)([gathered])
+            assert_right(case.problem, [copied], kernel.rounds_to_fp8)
+        else:
+            assert run_case(kernel, case, target, device) is None
 
 
 @pytest.mark.parametrize("kernel", sliced.KERNELS, ids=lambda kernel: kernel.name)

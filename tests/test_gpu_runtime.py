@@ -10,7 +10,10 @@ from hybrid_fp4.bench.suites import SUITES, parse_shape
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.formats import unpack_e2m1
 from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of
+from hybrid_fp4.dispatch import passes
+from hybrid_fp4.dispatch.plan import choose
 from tests.helpers import assert_right, captured
 
 EVERY_FORM = [
@@ -84,6 +87,25 @@ def test_each_call_sees_the_one_before(gpu_backend, m):
         graph.replay()
         groups = [Operands(chain[index], b, chain[index + 1]) for index in range(8)]
         assert_right(parse_shape("1x1x16"), groups)
+
+
+def test_a_call_sees_the_offsets_that_the_launch_before_wrote(gpu_backend):
+    """A wgmma kernel that follows its prepass reads them before it waits."""
+    device, problem = gpu_backend.device, parse_shape("grouped_gemm 1024x512x1024 E=4")
+    assert choose(problem, ARCHITECTURES["sm_90"], "ptx").kernel.tile.has_prepass(problem)
+    (group,) = random_groups(problem, device)
+    index = torch.randint(4, (8, 1024, 1), device=device)
+    offsets, places = torch.empty(2, 4 + 1024, dtype=torch.int32, device=device)
+    outs = torch.full((8, *group.out.shape), torch.nan, dtype=group.out.dtype, device=device)
+
+    def sorted_anew(at):
+        assert passes.sort_picks(index[at], offsets, places[:1024].view(1024, 1))
+        return [group._replace(offsets=offsets[:4], out=outs[at])]
+
+    graph, _ = captured(lambda: [gpu_backend.run(problem, sorted_anew(at)) for at in range(8)])
+    graph.replay()
+    for at in range(8):
+        assert_right(problem, sorted_anew(at))
 
 
 def test_another_weight_at_the_same_address(gpu_backend):

@@ -60,6 +60,9 @@ def describe(
     stream_k = Struct(partials=partials, **plan._asdict())
     memory = tile.memory(problem, target, split)
     persistent = split * tile.k_warpgroups == 1
+    if persistent and problem.form == "experts":
+        # The kernel may lower its tiles, so that there are enough for more SMs.
+        tiles = schedule._replace(block_m=tile.heights(problem)[0]).tiles(problem, 0)
     gemm = Launch(
         _gemm_source(problem, target, tile),
         blocks=min(max(tiles, plan.workers), target.sms) if persistent else tiles * split,
@@ -169,7 +172,8 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
     defines = problem_defines(problem) | {
         "BLOCK_M": tile.block_m,
         "BLOCK_K": tile.block_k(problem),
-        "M_STEP": tile.m_step(problem),
+        "NARROWEST_MMA": tile.widths(problem)[0],
+        "LOWEST_M": tile.heights(problem)[0],
         "ROW_WARPGROUPS": tile.row_warpgroups,
         "K_WARPGROUPS": tile.k_warpgroups,
         "MMAS_PER_GROUP": mmas_per_group,

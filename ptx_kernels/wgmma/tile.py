@@ -15,6 +15,9 @@ _BARRIER_BYTES = 1024
 _FP8_TABLES_BYTES = 4096 + 2048  # Of the weights' values, and of the tokens' scales.
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
+_WIDTH_STEP = 16
+_NARROWEST_MMA = 32  # Below it, dequantization is the only limit.
+_LOWEST_TILE = 64  # Below it, dequantization takes most of the time, and each tile repeats it.
 _WIDEST_OUTPUT = 1 << 29  # TMA counts the bytes of a row with 31 bits.
 
 Route = Literal["plain", "fused", "permuted", "fp8"]
@@ -84,20 +87,26 @@ class TileConfig(NamedTuple):
     def block_n(self, problem: Problem) -> int:
         return self.weight_rows // (1 + problem.dual)
 
-    def m_step(self, problem: Problem) -> int:
-        """A ragged tile's MMAs are narrowed at run time, in steps of this.
+    def widths(self, problem: Problem) -> range:
+        """Those of the MMAs, in tokens. Each has a main loop, and a tile runs the first that fits.
 
-        Up to 96 tokens, the branches would cost as much as they save.
+        Where warpgroups split K, ptxas would serialize the MMAs of several loops.
         """
-        if problem.form == "dense" or self.block_m <= 96:
-            return self.block_m
-        return 16 if self.block_m <= 128 or self._commits_whole_stages else 32
+        narrows = problem.form != "dense" and self.k_warpgroups == 1
+        narrowest = min(self.block_m, _NARROWEST_MMA) if narrows else self.block_m
+        return range(narrowest, self.block_m + 1, _WIDTH_STEP)
+
+    def heights(self, problem: Problem) -> range:
+        """With few experts, the kernel takes the lowest of these that needs no further wave."""
+        lowers = problem.form == "experts" and self.k_warpgroups == 1
+        lowest = min(self.block_m, _LOWEST_TILE) if lowers else self.block_m
+        return range(lowest, self.block_m + 1, _WIDTH_STEP)
 
     def height(self, problem: Problem, m: int) -> int:
         """Of all but the last of the tiles that cover `m` tokens, as `Tiling::place` cuts them."""
-        step = self.m_step(problem)
         even = ceil_div(m, ceil_div(m, self.block_m))
-        return even if step == self.block_m or m <= self.block_m else round_up(even, step)
+        narrows = len(self.widths(problem)) > 1
+        return round_up(even, _WIDTH_STEP) if narrows and m > self.block_m else even
 
     def a_box_rows(self, problem: Problem, m: int) -> int:
         """Of one TMA load. Each has a fixed cost, so only wide tiles of experts take several."""
@@ -191,12 +200,12 @@ class TileConfig(NamedTuple):
         """The MMAs in each, and how many groups are in flight. The choices were timed on Hopper.
 
         Smaller groups spread the dequantization better between the MMAs. But narrow MMAs leave no
-        time for the further waits, and a ragged tile branches on its width for every group.
+        time for the further waits.
         """
         fragments = self.registers(problem).fragments
         if self._commits_whole_stages:
             return fragments, 1
-        if self.block_m < 80 or self.m_step(problem) < self.block_m:
+        if self.block_m < 80:
             return fragments // 2, 2
         if self.row_warpgroups == 2 and self.block_k(problem) == 128:
             return fragments // 4, 4

@@ -10,7 +10,6 @@ from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 / 132}
 """The share of the SMs that clusters of each size can occupy, as one H200's driver reported."""
 
-_NARROWEST_MMA = 64
 # A token is taken to pick four experts, so that `warmup` need not know the number to find a kernel.
 _GATHERED_SHARE = 0.25
 _TIMES = CONSTANTS["ptx"]["wgmma"]
@@ -19,12 +18,11 @@ _TIMES = CONSTANTS["ptx"]["wgmma"]
 def estimate(
     problem: Problem, target: Target, tile: TileConfig, split: int, streams: bool
 ) -> float:
-    step, block_n, parts = tile.m_step(problem), tile.block_n(problem), split * tile.k_warpgroups
+    block_n, parts = tile.block_n(problem), split * tile.k_warpgroups
     runs = []
     for number, tokens, k in tiles_of(problem, tile.block_m, block_n):
         k_blocks = ceil_div(k, 128)
-        width = round_up(max(tokens, min(_NARROWEST_MMA, tile.block_m)), step)
-        per_block = _block_time(problem, tile, tokens, width)
+        per_block = _block_time(problem, tile, tokens)
         main_loop = round_up(ceil_div(k_blocks, split), tile.k_warpgroups) * per_block
         runs.append((number, main_loop + _tile_overhead(problem, tile, tokens, parts)))
     clusters = max(int(target.sms * BUSY_SHARE[split]) // split, 1)
@@ -69,8 +67,9 @@ def copy_time(problem: Problem) -> float:
     return _TIMES.prepass_byte * moved
 
 
-def _block_time(problem: Problem, tile: TileConfig, tokens: int, width: int) -> float:
+def _block_time(problem: Problem, tile: TileConfig, tokens: int) -> float:
     """For 128 of K: the longest of the tensor cores, the instruction issue and the loads."""
+    width = next(width for width in tile.widths(problem) if width >= tokens)
     mma = _TIMES.mma_token * width
     if tile.route == "fp8":
         mma = _TIMES.fp8_mma_token * width
@@ -81,10 +80,7 @@ def _block_time(problem: Problem, tile: TileConfig, tokens: int, width: int) -> 
         dequantize = _TIMES.dequantize if tile.is_permuted(problem) else _TIMES.dequantize_natural
         issue = dequantize + _TIMES.issue_token * width
     issue += _TIMES.unhidden / tile.consumers
-    per_stage = _TIMES.stage
-    if tile.m_step(problem) < tile.block_m:
-        per_stage += _TIMES.narrowing * tile.commit_groups(problem)[1] / 2
-    issue += per_stage * 128 / tile.block_k(problem)
+    issue += _TIMES.stage * 128 / tile.block_k(problem)
     issue *= tile.row_warpgroups
     loads = _TIMES.loaded_byte * (tokens * 128 * tile.token_bytes + tile.weight_rows * 72)
     if tile.route == "fused":

@@ -16,7 +16,8 @@ from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 from tests.gathered import gathered_and_copied, gathering
 from tests.helpers import assert_right
 from tests.interpreted.running import run, with_schedules
-from tests.ptxsim import Device, Rule
+from tests.ptxsim import EARLY, LATE, Device, Rule
+from tests.ragged import PLAIN, every_width_and_height
 
 SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
 EVERYTHING = {"bias": True, "b_row_scales": True}
@@ -91,6 +92,29 @@ _PATHS = [
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(_PATHS))
 def test_every_path(kernel, case, schedule):
     check(kernel, case, schedule, sms=5 if kernel.streams and case.problem.count > 1 else 3)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "schedule"),
+    [(WgmmaKernel(TileConfig(128, 192)), LATE), (WgmmaKernel(FP8), EARLY)],
+    ids=["exact", "fp8"],
+)
+def test_every_width_and_every_height(kernel, schedule):
+    for case, sms in every_width_and_height(kernel, m=260, n=8, forms=[PLAIN]):
+        check(kernel, case, schedule, sms)
+
+
+@pytest.mark.parametrize(
+    ("sms", "heights"),
+    [(2, [128, 128]), (3, [96, 96, 64]), (4, [64] * 4), (9, [64] * 4)],
+)
+def test_few_experts_get_the_lowest_tiles_that_add_no_wave(sms, heights):
+    kernel, case = WgmmaKernel(TileConfig(128, 192)), experts(256, 8, ends=[256], **PLAIN)
+    device, (group,) = Device(LATE, [Rule.UNINITIALIZED]), case.operands()
+    run(device, kernel, case.problem, SMALL_HOPPER._replace(sms=sms), [group])
+    assert_right(case.problem, [group])
+    writer_of_row = device.writers_of(group.out).reshape(256, -1)[:, 0]
+    assert [len(list(rows)) for _, rows in itertools.groupby(writer_of_row)] == heights
 
 
 _GATHERS = [

@@ -27,9 +27,9 @@ from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
 WRONG_NUMBERS = "wrong numbers"
 
 
-def substitute(pattern, replacement):
+def substitute(pattern, replacement, entry=r"\w+_gemm"):
     def edit(ptx):
-        if not re.search(r"\.entry \w+_gemm\(", ptx):
+        if not re.search(rf"\.entry {entry}\(", ptx):
             return ptx
         mutant, count = re.subn(pattern, replacement, ptx)
         if not count:
@@ -196,6 +196,12 @@ MUTANTS = {
     "wgmma: no proxy fence": (_ON_WGMMA, drop("fence.proxy.async"), Rule.PROXY_FENCE),
     "wgmma: no cluster barrier": (_ON_WGMMA, drop("barrier.cluster"), Rule.MISSING_WAIT),
     "wgmma: sums not sent": (_ON_WGMMA, drop("st.async"), Rule.DEADLOCK),
+    "no wait for the prepass": (_ON_GATHER, drop("griddepcontrol.wait"), Rule.MISSING_WAIT),
+    "a prepass that triggers before it waits": (
+        _ON_GATHER,
+        substitute("griddepcontrol.wait;", r"griddepcontrol.launch_dependents; \g<0>", "prepass"),
+        Rule.MISSING_WAIT,
+    ),
     "gather: no proxy fence": (_ON_GATHER, drop("fence.proxy.async"), Rule.PROXY_FENCE),
     "gather: copies not awaited": (
         _ON_GATHER,

@@ -43,11 +43,16 @@ class Device:
         span = tensor.as_strided((last + 1,), (1,))
         return self._memory.map(name, span.view(torch.uint8).numpy(), initialized)
 
+    def writers_of(self, tensor):
+        """For each byte of a mapped tensor, a number for the cluster that last stored to it."""
+        return self._memory.buffer_at(tensor.data_ptr()).writers
+
     def launch(self, ptx, blocks, threads, arguments, smem_bytes=0, cluster=1, use_pdl=False):
         """`arguments` has an int or bytes for each parameter; `use_pdl` lets it start early."""
         kernel = _decode(ptx)
         size = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
         _check_launch(kernel, size, threads, smem_bytes, cluster)
+        self._memory.begin_launch(use_pdl)
         grid = Grid(
             kernel,
             size,

@@ -105,6 +105,11 @@ class Warp:
     def knows(self, stamp, row=PAST):
         return self.clock[row, stamp >> TIME_BITS] >= stamp
 
+    @property
+    def runs_early(self):
+        """Whether, for all that this warp knows, the launch before may still be running."""
+        return self.cluster.grid.use_pdl and not self.knows(self.cluster.earlier_grids.now)
+
     def learn(self, stamp):
         agent = stamp >> TIME_BITS
         self.clock[PAST, agent] = max(self.clock[PAST, agent], stamp)

@@ -37,11 +37,30 @@ class Buffer:
         """For each byte, the serial number of the last cluster that stored to it."""
 
 
+class Footprint:
+    """What one launch may still be using when the next one starts early."""
+
+    def __init__(self, has_waited):
+        self.read, self.written = set(), set()
+        self.has_waited = has_waited
+        self.triggers_before_waiting = False
+
+    def conflicts(self, buffer, writes):
+        """A launch that triggers first passes on all that earlier ones may be using."""
+        if self.triggers_before_waiting or not self.has_waited:
+            return True
+        return buffer in self.written or (writes and buffer in self.read)
+
+
 class GlobalMemory:
     def __init__(self, report):
         self._report = report
         self._buffers = []
         self._starts = []
+        self.footprint = self._footprint_before = Footprint(has_waited=False)
+
+    def begin_launch(self, use_pdl):
+        self._footprint_before, self.footprint = self.footprint, Footprint(has_waited=not use_pdl)
 
     def map(self, name, data, initialized):
         """Makes a flat uint8 array reachable at its own address, and no byte beyond it."""
@@ -53,7 +72,7 @@ class GlobalMemory:
 
     def read(self, cells, warp):
         values = np.empty(cells.shape, np.uint8)
-        for buffer, part, offsets in self._by_buffer(cells, warp):
+        for buffer, part, offsets in self._by_buffer(cells, warp, writes=False):
             if not buffer.initialized[offsets].all():
                 first = offsets[~buffer.initialized[offsets]][0]
                 self._report(Rule.UNINITIALIZED, f"byte {first} of {buffer.name}")
@@ -62,7 +81,7 @@ class GlobalMemory:
 
     def write(self, cells, values, warp, atomic=False):
         cluster = warp.cluster
-        for buffer, part, offsets in self._by_buffer(cells, warp):
+        for buffer, part, offsets in self._by_buffer(cells, warp, writes=True):
             if buffer.writers is None:
                 buffer.writers = np.zeros(len(buffer.data), np.int32)
             if not atomic:
@@ -73,12 +92,12 @@ class GlobalMemory:
             buffer.data[offsets] = values.reshape(cells.shape)[part]
             buffer.initialized[offsets] = True
 
-    def _by_buffer(self, cells, warp):
+    def _by_buffer(self, cells, warp, writes):
         """Each buffer that the lanes reach, which of `cells` lie in it, and their offsets."""
         low, high = int(cells.min()), int(cells.max())
         while True:
-            buffer = self._buffer_at(low)
-            self._check_dependency(buffer, warp)
+            buffer = self.buffer_at(low)
+            self._check_dependency(buffer, warp, writes)
             end = buffer.address + len(buffer.data)
             part = ... if high < end and low == cells.min() else (cells >= low) & (cells < end)
             yield buffer, part, cells[part] - buffer.address
@@ -86,7 +105,7 @@ class GlobalMemory:
                 return
             low = int(cells[cells >= end].min())
 
-    def _buffer_at(self, address):
+    def buffer_at(self, address):
         position = bisect.bisect(self._starts, address) - 1
         require(position >= 0, Rule.BOUNDS, f"global address {address:#x}")
         buffer = self._buffers[position]
@@ -94,9 +113,10 @@ class GlobalMemory:
         require(offset < size, Rule.BOUNDS, f"byte {offset} of {buffer.name}, which has {size}")
         return buffer
 
-    def _check_dependency(self, buffer, warp):
-        """Any buffer may be one that the launch before is still using, even a weight."""
-        if warp.cluster.grid.use_pdl and not warp.knows(warp.cluster.earlier_grids.now):
+    def _check_dependency(self, buffer, warp, writes):
+        """Before the first launch, any buffer may still be in use, even a weight."""
+        (self.footprint.written if writes else self.footprint.read).add(buffer)
+        if warp.runs_early and self._footprint_before.conflicts(buffer, writes):
             self._report(Rule.MISSING_WAIT, f"{buffer.name} is used before griddepcontrol.wait")
 
 

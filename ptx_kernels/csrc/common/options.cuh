@@ -16,4 +16,5 @@ struct ProblemOptions {
   static constexpr int kMatrices = kGated ? 2 : 1;   // Of weights: gate and up, or just one.
   static constexpr bool kARowScales = A_ROW_SCALES;  // Each token has its own global scale.
   static constexpr int kTableCapacity = TABLE_CAPACITY;
+  static constexpr bool kReadsOffsetsEarly = false;  // Before griddepcontrol.wait.
 };

@@ -24,6 +24,7 @@ struct Tiling {
   uint32_t m_step = block_m;
   uint32_t m_alignment = 1;        // An expert's first tile starts at a multiple of this.
   uint32_t n_alignment = block_n;  // The tiles cover N rounded up to this.
+  uint32_t lowest_m = block_m;     // With few experts, the scheduler may lower `block_m` to this.
 
   // Workers that run together share this many token tiles, so that both operands stay in L2.
   static constexpr uint32_t kBand = 8;
@@ -77,7 +78,7 @@ struct Share {
 };
 
 // Every warp keeps its own scheduler, so that warp roles agree without talking. All lanes call it
-// together. Config gives the Table, the tiling() and kBlockK.
+// together. Config gives the ProblemOptions, the Table, the tiling() and kBlockK.
 template <typename Config>
 class TileScheduler {
  public:
@@ -131,18 +132,18 @@ class TileScheduler {
     tile.group = tile.batch = 0;
     tile.is_zero = expert >= group.count;
     tile.matrix = tile.is_zero ? 0 : expert;
-    Config::tiling().place(index - __shfl_sync(kAllLanes, lane_tile_begin_, owner),
-                           __shfl_sync(kAllLanes, lane_begin_, owner),
-                           __shfl_sync(kAllLanes, lane_end_, owner), group.n, tile);
+    tiling_.place(index - __shfl_sync(kAllLanes, lane_tile_begin_, owner),
+                  __shfl_sync(kAllLanes, lane_begin_, owner),
+                  __shfl_sync(kAllLanes, lane_end_, owner), group.n, tile);
     return true;
   }
 
   // Ends are forced to rise and to stay within M. One expert past the last takes the rest.
   DEVICE void move_window(const Group& group) {
-    constexpr Tiling kTiling = Config::tiling();
     const int lane = lane_index();
     const auto end_of = [&](int expert) {
-      return expert < group.count ? group.offsets[expert] : group.m;
+      if (expert >= group.count) return group.m;
+      return Config::kReadsOffsetsEarly ? __ldcg(group.offsets + expert) : group.offsets[expert];
     };
     window_ += kWarpSize;
     const int wanted = window_ == 0 ? end_of(lane) : upcoming_end_;
@@ -158,10 +159,32 @@ class TileScheduler {
     lane_begin_ = __shfl_up_sync(kAllLanes, lane_end_, 1);
     if (lane == 0) lane_begin_ = tokens_before;
 
-    const int span = lane_begin_ < lane_end_ ? lane_end_ - kTiling.aligned(lane_begin_) : 0;
-    const int tiles = ceil_div(span, kTiling.block_m) * kTiling.column_tiles(group.n);
+    const int span = lane_begin_ < lane_end_ ? lane_end_ - tiling_.aligned(lane_begin_) : 0;
+    const uint32_t columns = tiling_.column_tiles(group.n);
+    constexpr Tiling kFull = Config::tiling();
+    int tiles = ceil_div(span, kFull.block_m) * columns;
+    if constexpr (kFull.lowest_m < kFull.block_m) {
+      // Workers that split K are not persistent, so their number says nothing of the waves.
+      if (group.count < kWarpSize && split_.count == 1) tiles = lower_tiles(span, columns, tiles);
+    }
     lane_tile_end_ = tiles_before + running_sum_in_warp(tiles);
     lane_tile_begin_ = lane_tile_end_ - tiles;
+  }
+
+  // Takes the lowest tiles that need no further wave, which puts the last wave's idle workers to
+  // use. One window must hold all experts. Returns this lane's new number of tiles.
+  DEVICE uint32_t lower_tiles(uint32_t span, uint32_t columns, uint32_t tiles) {
+    constexpr Tiling kFull = Config::tiling();
+    const uint32_t places = round_up(__reduce_add_sync(kAllLanes, tiles), worker_.count);
+#pragma unroll
+    for (uint32_t m = kFull.block_m - kFull.m_step; m >= kFull.lowest_m; m -= kFull.m_step) {
+      const uint32_t lower = ceil_div(span, m) * columns;
+      if (__reduce_add_sync(kAllLanes, lower) <= places) {
+        tiling_.block_m = m;
+        tiles = lower;
+      }
+    }
+    return tiles;
   }
 
   const Table& table_;
@@ -169,6 +192,7 @@ class TileScheduler {
   const Share split_;
   int wave_start_ = 0;
 
+  Tiling tiling_ = Config::tiling();
   int window_ = -kWarpSize;
   int upcoming_end_ = 0;
   int lane_begin_ = 0, lane_end_ = 0;

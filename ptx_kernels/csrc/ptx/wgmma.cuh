@@ -17,6 +17,12 @@ DEVICE void wgmma_wait() {
 DEVICE void pin_register(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+template <typename Value, int kCount>
+DEVICE void pin_registers(Value (&values)[kCount]) {
+#pragma unroll
+  for (Value& value : values) pin_register(value);
+}
+
 // The address field of a descriptor of a K-major smem tile. Offsets add to it in units of 16 bytes.
 DEVICE uint32_t descriptor_start(uint32_t address) {
   constexpr uint32_t kUnusedLeadingOffset = 1 << 16;

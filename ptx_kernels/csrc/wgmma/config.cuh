@@ -10,6 +10,7 @@
 
 constexpr int kWarpgroupRows = 64;  // Of weights: the M side of a wgmma.
 constexpr int kTokenRowBytes = 128;
+constexpr int kWidthStep = 16;  // Between the widths that a ragged tile's MMAs may have.
 constexpr int kConverterWarps = 3;
 constexpr int kTokenScalesBytes = 2048;
 
@@ -61,17 +62,23 @@ struct WgmmaConfig : Options, AccScaling<Options> {
     int buffer_offset;  // In smem.
   };
 
-  // Offsets, or a table in global memory, may be read only after griddepcontrol.wait.
+  // The prepass lets this launch start only after its own griddepcontrol.wait, so all launches
+  // before it have finished. The offsets can then be read at once, though not through L1.
+  static constexpr bool kReadsOffsetsEarly = Options::kForm == Form::experts && Options::kPrepass;
+  // Otherwise offsets, or a table in global memory, may be read only after griddepcontrol.wait.
   static constexpr bool kTilesKnownEarly =
-      Options::kForm != Form::experts && !Table::kInGlobalMemory;
+      kReadsOffsetsEarly || (Options::kForm != Form::experts && !Table::kInGlobalMemory);
 
   using Accumulators = float[Options::kBlockM / 2];
 
   static DEVICE constexpr Tiling tiling() {
     // Tiles of equal height can all load by one box, even where the MMAs keep their full width.
-    constexpr uint32_t kStep = Options::kMStep < Options::kBlockM ? Options::kMStep : 1;
-    return {
-        .block_m = Options::kBlockM, .block_n = kBlockN, .m_step = kStep, .n_alignment = kBlockN};
+    constexpr uint32_t kStep = Options::kNarrowestMma < Options::kBlockM ? kWidthStep : 1;
+    return {.block_m = Options::kBlockM,
+            .block_n = kBlockN,
+            .m_step = kStep,
+            .n_alignment = kBlockN,
+            .lowest_m = Options::kLowestM};
   }
 };
 

@@ -56,6 +56,7 @@ DEVICE void run_gather_warp(const typename Config::Params& params, Smem<Config> 
   WorkScheduler<Config> scheduler(params);
   PipelineState pipeline;
   for (Work work; scheduler.next(work);) {
+    griddepcontrol_wait();
     const TokenGather<Config> tokens(params.table[0], work, warp * kWarpSize + lane_index());
 #pragma unroll 1
     for (int k_block = work.k_begin; k_block < work.k_end; ++k_block) {

@@ -6,35 +6,6 @@
 #include "wgmma/scheduler.cuh"
 #include "wgmma/weights.cuh"
 
-// Below this many tokens the dequantization is the only limit, so a further branch would not pay.
-constexpr int kNarrowestMma = 64;
-
-// Issues one commit group, with the narrowest MMAs that cover `tokens`. The width is chosen for
-// every group anew, because ptxas serializes the MMAs if each width has a loop or a stage of its
-// own.
-template <typename Config, int kFewestSteps = ceil_div(kNarrowestMma, Config::kMStep),
-          int kMostSteps = Config::kBlockM / Config::kMStep>
-DEVICE void issue_group(typename Config::Accumulators& acc,
-                        const Fragment (&fragments)[Config::kMmasPerGroup], uint32_t descriptor,
-                        int first_mma, uint32_t tokens) {
-  constexpr int kMiddle = (kFewestSteps + kMostSteps) / 2;
-  if constexpr (kFewestSteps >= kMostSteps) {
-    wgmma_fence();
-#pragma unroll
-    for (int index = 0; index < Config::kMmasPerGroup; ++index) {
-      const int mma = first_mma + index;
-      const int offset = mma / 4 * Stage<Config>::kATileBytes + mma % 4 * 32;
-      Wgmma<kMostSteps * Config::kMStep>::template run<Config::kMmaFormat>(
-          acc, fragments[index], swizzled_tile_descriptor(descriptor + offset / 16));
-    }
-    wgmma_commit();
-  } else if (tokens <= kMiddle * Config::kMStep) {
-    issue_group<Config, kFewestSteps, kMiddle>(acc, fragments, descriptor, first_mma, tokens);
-  } else {
-    issue_group<Config, kMiddle + 1, kMostSteps>(acc, fragments, descriptor, first_mma, tokens);
-  }
-}
-
 // A consumer warp's way through the stages. Warpgroups that split K take the stages in turn.
 template <typename Config>
 class MainLoop {
@@ -51,21 +22,53 @@ class MainLoop {
   template <typename Weights>
   DEVICE void run(Accumulators& acc, const Work& work, Weights weights) {
     if constexpr (Config::kUsesWgmma) {
-      run_wgmma(acc, work, weights);
+      // Otherwise each width's loop would get a copy of the zeroing.
+      if constexpr (kNarrows) pin_registers(acc);
+      run_narrowest(acc, work, weights);
     } else {
       run_mma_sync(acc, work, weights);
     }
   }
 
+  // Call this after the last tile. Its condition is never true, but the compiler cannot know that.
+  //
+  // ptxas takes fragments that are in flight at the end of a loop to be live everywhere before it.
+  // If each width had its own, they would not fit, and it would serialize the MMAs. A use that all
+  // the loops reach makes them share their registers.
+  DEVICE void join_fragments() const {
+    if (kNarrows && stages_ == 0) {
+#pragma unroll
+      for (int index = 0; index < kInFlight * kPerGroup; ++index) {
+        const Fragment& four = fragments_[index / kPerGroup][index % kPerGroup];
+        st_shared_v4(smem_.stage(0) + index * 16, {four[0], four[1], four[2], four[3]});
+      }
+    }
+  }
+
  private:
+  static constexpr bool kNarrows = Config::kNarrowestMma < Config::kBlockM;
+  static_assert(!kNarrows || Config::kBlockM % kWidthStep == 0);
+  static constexpr int kPerGroup = Config::kMmasPerGroup, kInFlight = Config::kGroupsInFlight;
+
+  // Each width of MMA has a loop of its own. A tile runs the narrowest that covers its tokens.
+  template <int kLeast = Config::kNarrowestMma, int kMost = Config::kBlockM, typename Weights>
+  DEVICE void run_narrowest(Accumulators& acc, const Work& work, Weights& weights) {
+    constexpr int kMiddle = (kLeast + kMost) / 2 / kWidthStep * kWidthStep;
+    if constexpr (kLeast == kMost) {
+      run_wgmma<kMost>(acc, work, weights);
+    } else if (work.panels * kPanelTokens <= kMiddle) {
+      run_narrowest<kLeast, kMiddle>(acc, work, weights);
+    } else {
+      run_narrowest<kMiddle + kWidthStep, kMost>(acc, work, weights);
+    }
+  }
+
   // The latest groups of MMAs run while the weights of the next are dequantized.
-  template <typename Weights>
+  template <int kWidth, typename Weights>
   DEVICE void run_wgmma(Accumulators& acc, const Work& work, Weights& weights) {
-    constexpr int kPerGroup = Config::kMmasPerGroup, kGroups = Config::kMmasPerStage / kPerGroup;
-    constexpr int kInFlight = Config::kGroupsInFlight;
+    constexpr int kGroups = Config::kMmasPerStage / kPerGroup;
     static_assert(kGroups % kInFlight == 0);
     const uint32_t first_descriptor = descriptor_start(smem_.stage(0) + Stage<Config>::kA);
-    Fragment fragments[kInFlight][kPerGroup];
     uint32_t previous_empty = 0;
 #pragma unroll 1
     for (int k_block = work.k_begin + k_warpgroup_; k_block < work.k_end;
@@ -82,21 +85,32 @@ class MainLoop {
         }
 #pragma unroll
         for (int index = 0; index < kPerGroup; ++index) {
-          Fragment& fragment = fragments[group % kInFlight][index];
+          Fragment& fragment = fragments_[group % kInFlight][index];
           weights.dequantize(fragment, group * kPerGroup + index);
-#pragma unroll
-          for (uint32_t& value : fragment) pin_register(value);
+          pin_registers(fragment);
         }
-        issue_group<Config>(acc, fragments[group % kInFlight], descriptor, group * kPerGroup,
-                            work.panels * kPanelTokens);
+        issue_group<kWidth>(acc, group, descriptor);
       }
       previous_empty = smem_.empty(pipeline_.stage);
       pipeline_.advance(stages_, Config::kKWarpgroups);
     }
     wgmma_wait<0>();
     if (previous_empty) mbarrier_arrive_as_warp(previous_empty, lane_);
+    pin_registers(acc);
+  }
+
+  template <int kWidth>
+  DEVICE void issue_group(Accumulators& acc, int group, uint32_t descriptor) const {
+    wgmma_fence();
 #pragma unroll
-    for (float& value : acc) pin_register(value);
+    for (int index = 0; index < kPerGroup; ++index) {
+      const int mma = group * kPerGroup + index;
+      const int offset = mma / 4 * Stage<Config>::kATileBytes + mma % 4 * 32;
+      Wgmma<kWidth>::template run<Config::kMmaFormat>(
+          acc, fragments_[group % kInFlight][index],
+          swizzled_tile_descriptor(descriptor + offset / 16));
+    }
+    wgmma_commit();
   }
 
   template <typename Weights>
@@ -135,4 +149,5 @@ class MainLoop {
   const Smem<Config> smem_;
   const uint32_t stages_, k_warpgroup_, lane_;
   PipelineState pipeline_;
+  Fragment fragments_[kInFlight][kPerGroup] = {};
 };

@@ -91,7 +91,7 @@ template <typename Config>
 class TokenLoader {
  public:
   DEVICE TokenLoader(const typename Config::Record& record, const Tile& tile)
-      : map_(record.a_map()),
+      : record_(record),
         tile_(tile),
         rows_(tile.token_end - tile.first_token),
         box_rows_(record.a_box_rows),
@@ -111,7 +111,7 @@ class TokenLoader {
     do {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        tma_load_3d(tokens + tile * Offsets::kATileBytes + row * kRowBytes, map_,
+        tma_load_3d(tokens + tile * Offsets::kATileBytes + row * kRowBytes, record_.a_map(),
                     (k_block * kTiles + tile) * kRowBytes, tile_.first_token + row, tile_.batch,
                     barrier);
       }
@@ -122,7 +122,7 @@ class TokenLoader {
   }
 
  private:
-  const TensorMap& map_;
+  const typename Config::Record& record_;
   const Tile& tile_;
   const int rows_, box_rows_;
   const ScaleLoader<Config, Stage<Config>::kSfaAtomRows> scales_;

@@ -14,7 +14,8 @@
 struct Options : ProblemOptions {
   static constexpr int kBlockM = BLOCK_M;
   static constexpr int kBlockK = BLOCK_K;
-  static constexpr int kMStep = M_STEP;  // A ragged tile runs the narrowest multiple that fits.
+  static constexpr int kNarrowestMma = NARROWEST_MMA;    // In tokens, for ragged tiles.
+  static constexpr int kLowestM = LOWEST_M;              // Of the tiles of few experts.
   static constexpr int kRowWarpgroups = ROW_WARPGROUPS;  // Consumers with rows of their own.
   static constexpr int kKWarpgroups = K_WARPGROUPS;  // Consumers that split the K of the same rows.
   static constexpr int kMmasPerGroup = MMAS_PER_GROUP, kGroupsInFlight = GROUPS_IN_FLIGHT;
@@ -88,6 +89,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
       store_directly(acc, work, epilogue, scales);
     }
   }
+  main_loop.join_fragments();
   // The staging buffer must outlive the stores that read it.
   if constexpr (Config::kStagingTokens > 0) tma_store_wait_read();
   split_k.wait_for_buffers(true);

@@ -110,16 +110,22 @@ def memory_fence(op):
 
 @instruction("griddepcontrol.wait")
 def wait_for_earlier_grids(op):
-    return lambda warp, lanes: warp.learn(warp.cluster.earlier_grids.now)
+    def run(warp, lanes):
+        warp.learn(warp.cluster.earlier_grids.now)
+        warp.cluster.grid.memory.footprint.has_waited = True
+
+    return run
 
 
-@instruction(
-    "griddepcontrol.launch_dependents",
-    "prefetch",
-    "cp.async.bulk.prefetch",
-    "setmaxnreg",
-    "nanosleep",
-)
+@instruction("griddepcontrol.launch_dependents")
+def let_the_next_grid_start(op):
+    def run(warp, lanes):
+        warp.cluster.grid.memory.footprint.triggers_before_waiting |= warp.runs_early
+
+    return run
+
+
+@instruction("prefetch", "cp.async.bulk.prefetch", "setmaxnreg", "nanosleep")
 def hint(op):
     op.ignore("tensor", "2d", "3d", "4d")
     op.ignore("tensormap", "param", "global", "L1", "L2", "inc", "dec", "sync", "aligned")
