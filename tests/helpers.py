@@ -98,7 +98,8 @@ def awkward_floats(shape, dtype):
 
 
 def relative_error(actual, wanted):
-    return float((actual.detach().double() - wanted.double()).norm() / wanted.double().norm())
+    actual, wanted = actual.detach().double(), wanted.detach().double()
+    return float((actual - wanted).norm() / wanted.norm())
 
 
 def captured(call):
