@@ -5,7 +5,7 @@ import pytest
 from hybrid_fp4.bench import fitting, tuner
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.arithmetic import round_up
-from hybrid_fp4.core.estimates import CONSTANTS
+from hybrid_fp4.core.estimates import CONSTANTS, overflow_chance
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import plan, registry
 
@@ -31,6 +31,15 @@ def test_one_tokens_experts_get_a_direct_kernel_and_the_tuner_tries_both(layer):
     problem = parse_shape(f"{layer} E=128", "bf16")
     kernels = tuner.shortlist(problem, HOPPER, 1, ["ptx"])
     assert [registry.family_of(kernel).name for kernel in kernels] == ["direct", "wgmma"]
+
+
+def test_few_experts_get_tiles_with_room_for_a_busier_one():
+    """With 256 weight rows, one tile for each expert fills a wave, and another starts a second."""
+    problem = parse_shape("grouped_gemm 512x4096x3584 E=8", "bf16")
+    chances = [overflow_chance(problem, block_m) for block_m in (80, 96, 512)]
+    assert chances == pytest.approx([0.47, 0.02, 0], abs=0.01)
+    assert overflow_chance(problem._replace(count=1), 80) == 0
+    assert plan.choose(problem, HOPPER, "auto").kernel.tile.block_m >= 96
 
 
 def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):

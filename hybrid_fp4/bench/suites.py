@@ -94,6 +94,11 @@ FIT = [
         for experts, rows in ((128, 2048), (128, 4096), (128, 16384), (128, 32768), (8, 4096))
         for op, layer in (("grouped_dual_gemm", "768x2048"), ("grouped_gemm", "2048x768"))
     ),
+    *(
+        f"{op} {rows}x{layer} E={experts}"
+        for experts, rows in ((2, 448), (4, 640), (8, 384), (8, 896), (8, 1792), (16, 1280))
+        for op, layer in (("grouped_dual_gemm", "1792x4096"), ("grouped_gemm", "6144x2560"))
+    ),
 ]
 """With the other suites, these are what the heuristic is fitted to."""
 

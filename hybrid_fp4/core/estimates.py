@@ -6,12 +6,13 @@ Times are in microseconds. `scripts/fit` fits the constants to measurements.
 import functools
 import json
 import math
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES, NVFP4_BYTES
 from hybrid_fp4.core.problem import Problem
 
@@ -75,6 +76,15 @@ def traffic_of(problem: Problem) -> Traffic:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def overflow_chance(problem: Problem, block_m: int) -> float:
+    """That some expert needs more tiles than `tiles_of` gives the fullest one."""
+    ((m, _, _),) = problem.shapes
+    in_use, rows = _rows_per_expert(problem.count, m)
+    covered = round_up(max(kind[1] for kind in _typical_products(problem)), block_m)
+    return 1 - rows.cdf(covered + 0.5) ** in_use if rows.stdev and covered < m else 0.0
+
+
 def makespan(runs: Iterable[tuple[int, float]], workers: int) -> float:
     """The time until the last worker finishes, if the longest tiles are handed out first.
 
@@ -112,16 +122,21 @@ def _typical_products(problem: Problem) -> list[tuple[int, int, int, int]]:
 
 
 def _typical_experts(experts: int, m: int, n: int, k: int) -> list[tuple[int, int, int, int]]:
-    """The host never sees the offsets, so it assumes a spread of rows around their mean.
+    in_use, rows = _rows_per_expert(experts, m)
+    kinds = []
+    for index, quantile in enumerate(_QUANTILES):
+        count = (in_use + index) // len(_QUANTILES)
+        kinds.append((count, max(round(rows.mean + quantile * rows.stdev), 1), n, k))
+    return [kind for kind in kinds if kind[0]]
 
-    Random routing alone spreads them by the root of the mean. Real routers have favourites, which
+
+def _rows_per_expert(experts: int, m: int) -> tuple[int, statistics.NormalDist]:
+    """How many experts have rows, and the spread that the host assumes, as it never sees offsets.
+
+    Random routing alone spreads rows by the root of the mean. Real routers have favourites, which
     adds a share of the mean.
     """
     in_use = min(math.ceil(experts * (1 - (1 - 1 / experts) ** m)), m)
     mean = m / in_use
     deviation = math.sqrt((mean - 1 + (_IMBALANCE * (mean - 1)) ** 2) * (1 - 1 / in_use))
-    kinds = []
-    for index, quantile in enumerate(_QUANTILES):
-        count = (in_use + index) // len(_QUANTILES)
-        kinds.append((count, max(round(mean + quantile * deviation), 1), n, k))
-    return [kind for kind in kinds if kind[0]]
+    return in_use, statistics.NormalDist(mean, deviation)

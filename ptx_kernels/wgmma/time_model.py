@@ -1,7 +1,14 @@
 """How long a wgmma kernel takes, in microseconds. `core/estimates.json` holds the constants."""
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
-from hybrid_fp4.core.estimates import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.estimates import (
+    CONSTANTS,
+    makespan,
+    overflow_chance,
+    soft_max,
+    tiles_of,
+    traffic_of,
+)
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.wgmma.stream_k import stream_last_wave
@@ -19,21 +26,18 @@ def estimate(
     problem: Problem, target: Target, tile: TileConfig, split: int, streams: bool
 ) -> float:
     block_n, parts = tile.block_n(problem), split * tile.k_warpgroups
+    latency = _latency_per_block(problem, target, tile, split)
     runs = []
     for number, tokens, k in tiles_of(problem, tile.block_m, block_n):
         k_blocks = ceil_div(k, 128)
-        per_block = _block_time(problem, tile, tokens)
+        per_block = _block_time(problem, tile, tokens, latency)
         main_loop = round_up(ceil_div(k_blocks, split), tile.k_warpgroups) * per_block
         runs.append((number, main_loop + _tile_overhead(problem, tile, tokens, parts)))
     clusters = max(int(target.sms * BUSY_SHARE[split]) // split, 1)
     busy, after = makespan(runs, clusters), 0.0
     tiles = sum(number for number, _ in runs)
-    if problem.form == "experts" and tiles > clusters:
-        # Their number is a guess, so a last wave that is just full may well spill over.
-        busy = (busy + makespan(runs, max(clusters - 1, 1))) / 2
-        # The GPU does not sort these tiles, so some workers get more of the long ones.
-        times = [time for _, time in runs]
-        busy += _TIMES.unsorted * (max(times) - min(times))
+    if problem.form == "experts":
+        busy += _routing_time(problem, tile, parts, runs, clusters)
     if parts > 1:
         # Such CTAs are not persistent, so each wave starts with an empty pipeline.
         busy += _TIMES.further_wave * ((tiles - 1) // clusters)
@@ -67,7 +71,33 @@ def copy_time(problem: Problem) -> float:
     return _TIMES.prepass_byte * moved
 
 
-def _block_time(problem: Problem, tile: TileConfig, tokens: int) -> float:
+def _routing_time(
+    problem: Problem, tile: TileConfig, parts: int, runs: list[tuple[int, float]], clusters: int
+) -> float:
+    """What real offsets add, on average, to the makespan of the tiles that the host assumes."""
+    tiles, times = sum(number for number, _ in runs), [time for _, time in runs]
+    if tiles > clusters:
+        # Their number is a guess, so a last wave that is just full may well overflow.
+        overflow = (makespan(runs, max(clusters - 1, 1)) - makespan(runs, clusters)) / 2
+        # The GPU does not sort these tiles, so some workers get more of the long ones.
+        return overflow + _TIMES.unsorted * (max(times) - min(times))
+    ((_, n, _),) = problem.shapes
+    if tiles + ceil_div(n, tile.block_n(problem)) <= clusters:
+        return 0.0
+    # The only wave has no room for one more tile of tokens.
+    second_wave = _TIMES.overflow * min(times) + _TIMES.further_wave * (parts > 1)
+    return overflow_chance(problem, tile.block_m) * second_wave
+
+
+def _latency_per_block(problem: Problem, target: Target, tile: TileConfig, split: int) -> float:
+    """Few tiles share a group's weights, so the stages in flight must cover DRAM's latency."""
+    if problem.form == "dense":
+        return 0.0
+    stages_in_flight = tile.memory(problem, target, split).stages - 1
+    return _TIMES.latency * 128 / (stages_in_flight * tile.block_k(problem))
+
+
+def _block_time(problem: Problem, tile: TileConfig, tokens: int, latency: float) -> float:
     """For 128 of K: the longest of the tensor cores, the instruction issue and the loads."""
     width = next(width for width in tile.widths(problem) if width >= tokens)
     mma = _TIMES.mma_token * width
@@ -86,6 +116,7 @@ def _block_time(problem: Problem, tile: TileConfig, tokens: int) -> float:
     if tile.route == "fused":
         issue += _TIMES.converted_token * tokens
         loads = max(loads, _TIMES.converter + _TIMES.converter_token * tokens)
+    loads = soft_max(loads, latency, 2)
     return soft_max(soft_max(mma * tile.row_warpgroups, issue, 16), loads, 16)
 
 
