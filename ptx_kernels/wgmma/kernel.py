@@ -64,8 +64,8 @@ class WgmmaKernel(PtxKernel):
 
 TILES = (
     *(TileConfig(m, 128, "fused") for m in (8, 32)),
-    *(TileConfig(m, 192, "fused") for m in (32, 48)),
-    *(TileConfig(m, 256, "fused") for m in (32, 48, 64)),
+    *(TileConfig(m, 192, "fused") for m in (8, 32, 48)),
+    *(TileConfig(m, 256, "fused") for m in (8, 32, 48, 64)),
     *(TileConfig(m, 64) for m in (32, 48, 64, 80, 96, 128)),
     *(TileConfig(m, 128) for m in (64, 96, 112, 128, 160, 192, 224, 256)),
     *(TileConfig(m, 192) for m in (64, 80, 96, 128, 160)),
@@ -77,8 +77,6 @@ TILES = (
 
 # The tiles of the first release that are gone, and the nearest one to each.
 _REPLACED = {
-    "mma_8x192_fused": "mma_8x128_fused",
-    "mma_8x256_fused": "mma_8x128_fused",
     "mma_16x128_fused": "wgmma_32x128_fused",
     "mma_16x192_fused": "wgmma_32x192_fused",
     "mma_16x256_fused": "wgmma_32x256_fused",
