@@ -28,7 +28,7 @@ def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool
     for family in registry.families_for("ptx", target):
         if family.copy_time and (best := ranking.best_of(family, stand_in, target)):
             usual = plan.choose(copied, target._replace(name=""), backend).kernel
-            with_copy = usual.estimate(copied, target) + family.copy_time(copied)
+            with_copy = usual.estimate(copied, target) + family.copy_time(copied, target)
             if usual.backend == "ptx" and best.microseconds < with_copy:
                 return True
     return False

@@ -1,7 +1,9 @@
 """What the Hopper heuristic promises for a weight that no table holds, and its fitting."""
 
 import pytest
+import torch
 
+import hybrid_fp4 as fp4
 from hybrid_fp4.bench import fitting, tuner
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.arithmetic import round_up
@@ -40,6 +42,14 @@ def test_few_experts_get_tiles_with_room_for_a_busier_one():
     assert chances == pytest.approx([0.47, 0.02, 0], abs=0.01)
     assert overflow_chance(problem._replace(count=1), 80) == 0
     assert plan.choose(problem, HOPPER, "auto").kernel.tile.block_m >= 96
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rounds"), [("NVIDIA H100 80GB HBM3", False), ("nvidia h200", True)]
+)
+def test_faster_memory_pays_for_the_fp8_prepass_of_a_narrow_layer(gpu, rounds):
+    options = {"arch": "sm_90", "gpu": gpu, "a_dtype": torch.bfloat16, "allow_fp8": True}
+    assert ("fp8" in fp4.explain("gemm", 4096, 1024, 4096, **options).kernel) == rounds
 
 
 def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):

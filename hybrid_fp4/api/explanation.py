@@ -45,7 +45,7 @@ def explain(
     if gpu is not None:
         if complaint := missing_table(gpu):
             warnings.warn(complaint, stacklevel=2)
-        target = target._replace(name=gpu)
+        target = target.with_card(gpu)
     backend = resolve_backend(backend)
     shapes = tuple(shape for shape in problem.shapes if 0 not in shape)
     if not shapes or not problem.count:

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"hybrid-fp4: {complaint}", file=sys.stderr)
     rows = []
     for target in [here] if options.arch or here.capability else ARCHITECTURES.values():
-        named = target._replace(name=options.gpu or target.name)
+        named = target.with_card(options.gpu or target.name)
         try:
             choice = plan.choose(problem, named, plan.resolve_backend(options.backend))
             rows.append((target.arch, *choice.plan))

@@ -75,5 +75,5 @@ class Family:
     """Why `auto` should leave a problem to Triton or another family, even if it could run it."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """A kernel's name in an earlier release -> the name of the kernel that replaces it."""
-    copy_time: Callable[[Problem], float] | None = None
+    copy_time: Callable[[Problem, Target], float] | None = None
     """If its kernels take `Problem.a_gathered`: the microseconds of the copy that this saves."""

@@ -13,6 +13,12 @@ class Target(NamedTuple):
     smem_bytes: int
     """The most shared memory that one block may ask for."""
     name: str = ""
+    dram_speedup: float = 1.0
+    """Its bandwidth over that of the H100, which the estimates describe. It scales a prepass."""
+
+    def with_card(self, name: str) -> "Target":
+        """The H200 is the only other card whose bandwidth was measured."""
+        return self._replace(name=name, dram_speedup=1.4 if "H200" in name.upper() else 1.0)
 
     @property
     def arch(self) -> str:
@@ -70,11 +76,8 @@ def target_of(device: torch.device) -> Target:
         return CPU
     card: Any = torch.cuda.get_device_properties(device)
     return Target(
-        card.major * 10 + card.minor,
-        card.multi_processor_count,
-        card.shared_memory_per_block_optin,
-        card.name,
-    )
+        card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    ).with_card(card.name)
 
 
 def missing_gpu(target: Target) -> str:

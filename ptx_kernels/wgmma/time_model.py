@@ -58,17 +58,17 @@ def estimate(
     before += _TIMES.search * (problem.form != "dense") + _TIMES.fused * (tile.route == "fused")
     moved = traffic.weight_bytes + _TIMES.io_share * (traffic.a_bytes + traffic.out_bytes)
     body = soft_max(busy, _TIMES.dram_byte * moved, _TIMES.sharpness)
-    return _prepass_time(problem, tile) + before + body + after
+    return _prepass_time(problem, target, tile) + before + body + after
 
 
-def copy_time(problem: Problem) -> float:
+def copy_time(problem: Problem, target: Target) -> float:
     """Of writing the rows that a kernel needs in place of gathered tokens."""
     traffic = traffic_of(problem)
     moved = 2 * traffic.a_values * (1 + _GATHERED_SHARE)
     if problem.a_format == "fp4":
         # The quantizer then gets every copy too.
         moved += (2 * traffic.a_values + traffic.a_bytes) * (1 - _GATHERED_SHARE)
-    return _TIMES.prepass_byte * moved
+    return _TIMES.prepass_byte * moved / target.dram_speedup
 
 
 def _routing_time(
@@ -134,12 +134,13 @@ def _tile_overhead(problem: Problem, tile: TileConfig, tokens: int, parts: int) 
     return time
 
 
-def _prepass_time(problem: Problem, tile: TileConfig) -> float:
+def _prepass_time(problem: Problem, target: Target, tile: TileConfig) -> float:
     if not tile.has_prepass(problem):
         return 0.0
     traffic = traffic_of(problem)
     moved = _TIMES.prepass_byte * (traffic.a_bytes + traffic.a_values * tile.token_bytes)
     moved *= _GATHERED_SHARE if problem.a_gathered else 1
     if tile.route != "fp8":
-        return _TIMES.prepass + moved
-    return _TIMES.fp8_prepass + moved + _TIMES.scanned_byte * traffic.block_scales
+        return _TIMES.prepass + moved / target.dram_speedup
+    moved += _TIMES.scanned_byte * traffic.block_scales
+    return _TIMES.fp8_prepass + moved / target.dram_speedup
