@@ -52,6 +52,13 @@ def test_faster_memory_pays_for_the_fp8_prepass_of_a_narrow_layer(gpu, rounds):
     assert ("fp8" in fp4.explain("gemm", 4096, 1024, 4096, **options).kernel) == rounds
 
 
+def test_times_without_a_bandwidth_get_that_of_their_card(tmp_path):
+    line = '["gemm 8x64x128", "bf16", [90, 132, 232448, "NVIDIA H200"], "wgmma_32x64", 4.0]'
+    (tmp_path / "times").write_text(line)
+    (sample,) = fitting.read_samples([tmp_path / "times"])
+    assert sample.target == HOPPER._replace(name="NVIDIA H200", dram_speedup=1.4)
+
+
 def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):
     table, path = CONSTANTS["ptx"]["wgmma"], tmp_path / "times"
     for name, value in vars(table).items():

@@ -57,7 +57,8 @@ def read_samples(paths: Iterable[Path]) -> list[Sample]:
         for shape, a_format, target, name, time in map(json.loads, path.read_text().splitlines()):
             if name in kernels:
                 problem = parse_shape(shape, a_format)._replace(allow_fp8=True)
-                samples.append(Sample(problem, Target(*target), kernels[name], time))
+                card = Target(*target[:3]).with_card(target[3])
+                samples.append(Sample(problem, card, kernels[name], time))
     return [one for one in samples if one.kernel.declines(one.problem, one.target) is None]
 
 
