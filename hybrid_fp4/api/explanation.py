@@ -35,7 +35,7 @@ def explain(
 
     `op` names a product. For `grouped_gemm` the sizes may be lists; with `experts`, `m` counts all
     rows. `a_dtype` is fp16 or bf16 for 16-bit activations. `arch`, such as "sm_100", defaults to
-    this machine's, and `gpu` names the card whose tuning table applies.
+    this machine's, and `gpu` names the card whose tuning table and bandwidth apply.
     """
     if a_dtype not in (None, torch.float16, torch.bfloat16):
         raise TypeError(f"a_dtype must be None, torch.float16 or torch.bfloat16, got {a_dtype!r}")

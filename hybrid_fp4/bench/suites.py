@@ -100,7 +100,7 @@ FIT = [
         for op, layer in (("grouped_dual_gemm", "1792x4096"), ("grouped_gemm", "6144x2560"))
     ),
 ]
-"""With the other suites, these are what the heuristic is fitted to."""
+"""With the other suites, these are what `scripts/fit` times."""
 
 _DECODE_LAYERS = (
     "gemm {}x4096x11008",

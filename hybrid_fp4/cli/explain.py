@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shape", nargs="+", help=shapes.HELP)
     shapes.add_operand_arguments(parser)
     parser.add_argument("--arch", help="such as sm_90; by default this GPU, or all with none")
-    parser.add_argument("--gpu", help="the card whose tuning table applies")
+    parser.add_argument("--gpu", help="the card whose tuning table and bandwidth apply")
     parser.add_argument("--backend", choices=("auto", *registry.BACKENDS), default="auto")
 
 

@@ -17,7 +17,7 @@ class Target(NamedTuple):
     """Its bandwidth over that of the H100, which the estimates describe. It scales a prepass."""
 
     def with_card(self, name: str) -> "Target":
-        """The H200 is the only other card whose bandwidth was measured."""
+        """Only the H200's bandwidth was measured. An H200 NVL or a GH200 is taken to be alike."""
         return self._replace(name=name, dram_speedup=1.4 if "H200" in name.upper() else 1.0)
 
     @property
