@@ -54,12 +54,23 @@ def with_fp8(case):
     return case.problem._replace(allow_fp8=True), SMALL_HOPPER
 
 
-@pytest.mark.parametrize(
-    ("kernel", "case", "schedule"),
-    with_schedules(with_cases_in_turn([*map(WgmmaKernel, TILES), *direct.KERNELS])),
-)
+_TILES_AND_CASES = list(with_cases_in_turn([*map(WgmmaKernel, TILES), *direct.KERNELS]))
+
+
+@pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(_TILES_AND_CASES))
 def test_every_tile(kernel, case, schedule):
     check(kernel, case, schedule)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: WgmmaKernel(tile).name)
+def test_every_tile_refills_its_stages(tile):
+    """The check for a missing proxy fence sees only a stage that is used twice."""
+    kernel = WgmmaKernel(tile)
+    (case,) = (case for other, case in _TILES_AND_CASES if other == kernel)
+    problem = with_fp8(case)[0]
+    k = (tile.stages(problem, SMALL_HOPPER) + 1) * tile.block_k(problem) + 32
+    shapes = tuple((m if case.ends else min(m, 9), min(n, 8), k) for m, n, _ in problem.shapes)
+    check(kernel, case._replace(problem=problem._replace(shapes=shapes)), LATE)
 
 
 NARROW, WIDE, DEEP = TileConfig(48, 64), TileConfig(256, 128), TileConfig(128, 64)

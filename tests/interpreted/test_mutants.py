@@ -85,7 +85,10 @@ _ON_SWAP_SPLIT = SWAP_SPLIT, dense(9, 128, 768)
 _WITH_TABLE = SINGLE, listed(*[(1, 8, 32)] * 9)
 # Whole tiles, so that no read is past an edge.
 _ON_WGMMA = WgmmaKernel(TileConfig(32, 128, "fused"), split=2), dense(32, 128, 512, a_format="bf16")
-# An fp32 output is stored without TMA, so the only proxy fence is the gather's.
+# Rings that wrap, on each kind of MMA.
+_ON_MMA_SYNC_RING = WgmmaKernel(TileConfig(8, 128, "fused")), dense(8, 128, 1664, a_format="bf16")
+_ON_WGMMA_RING = WgmmaKernel(TileConfig(32, 64)), dense(32, 64, 1664, a_format="bf16")
+# An fp32 output is stored without TMA, so it needs no proxy fence of its own.
 _ON_GATHER = (
     WgmmaKernel(TileConfig(96, 128)),
     experts(96, 128, 256, [96], a_format="bf16", out_format="fp32", a_picks=3),
@@ -194,6 +197,17 @@ MUTANTS = {
         Rule.MISSING_WAIT,
     ),
     "wgmma: no proxy fence": (_ON_WGMMA, drop("fence.proxy.async"), Rule.PROXY_FENCE),
+    "mma.sync: a stage released under its loads": (
+        _ON_MMA_SYNC_RING,
+        # Only the consumers' fence follows an ldmatrix. The converter's stays.
+        substitute(r"(?s)(ldmatrix.*?)fence.proxy.async[^;]*;", r"\1"),
+        Rule.UNFENCED_REFILL,
+    ),
+    "wgmma: a stage released under its loads": (
+        _ON_WGMMA_RING,
+        drop("fence.proxy.async"),
+        Rule.UNFENCED_REFILL,
+    ),
     "wgmma: no cluster barrier": (_ON_WGMMA, drop("barrier.cluster"), Rule.MISSING_WAIT),
     "wgmma: sums not sent": (_ON_WGMMA, drop("st.async"), Rule.DEADLOCK),
     "no wait for the prepass": (_ON_GATHER, drop("griddepcontrol.wait"), Rule.MISSING_WAIT),

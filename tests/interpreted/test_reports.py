@@ -31,6 +31,9 @@ _AWAIT_COPY, _PROXY_FENCE = "cp.async.wait_group 0;", "fence.proxy.async;"
 _STORE_BOX = """bar.sync 0;
 @%first cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 0}], [%room];
 cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
+_STORE_WORD = "st.shared.u32 [%room], %thread;"
+_STORE_AND_LOAD = _STORE_WORD + _PROXY_FENCE + "ld.shared.u32 %r0, [%room];"
+_REFILL = _BARRIER + _LOAD_BOX + _WAIT
 _ALLOCATE = """tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%room], 32;
 ld.shared.u32 %r0, [%room];"""
 
@@ -86,6 +89,8 @@ BREACHES = {
         _COPY + _PROXY_FENCE + _AWAIT_COPY + _STORE_BOX,
         {},
     ),
+    "box over an unfenced load": (Rule.UNFENCED_REFILL, _STORE_AND_LOAD + _REFILL, {}),
+    "box over an unfenced store": (Rule.UNFENCED_REFILL, _STORE_WORD + _REFILL, {}),
     "exit under a copy": (Rule.EXITED, _BARRIER + _LOAD_BOX, {}),
     "exit under a peer": (
         Rule.EXITED,
@@ -137,6 +142,10 @@ def test_a_base_assumed_to_be_zero_is_exposed_and_can_be_tolerated():
 def test_a_copy_reaches_the_async_proxy_after_a_wait_and_a_fence(schedule):
     words, _ = execute(_COPY + _AWAIT_COPY + _PROXY_FENCE + _STORE_BOX, schedule=schedule)
     assert (words.reshape(8, 8, 4)[:, :6] == np.arange(4)).all()
+
+
+def test_a_box_may_follow_a_load_after_a_fence():
+    assert execute(_STORE_AND_LOAD + _PROXY_FENCE + _REFILL, tolerate=Rule)[1] == {}
 
 
 def test_a_box_is_clipped_and_swizzled():

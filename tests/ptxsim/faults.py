@@ -16,6 +16,7 @@ class Rule(Enum):
     IN_USE = "overwritten while in use"
     EXITED = "block exits while others still reach it"
     PROXY_FENCE = "missing proxy fence"
+    UNFENCED_REFILL = "TMA overwrites what a warp has used, with no proxy fence between"
     THREAD_FENCE = "missing tcgen05.fence"
     TMEM_COLUMNS = "tensor-memory columns not allocated"
     TMEM_LANES = "tensor-memory lanes of another warp"

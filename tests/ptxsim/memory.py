@@ -149,10 +149,15 @@ class SharedMemory:
                 self._report(Rule.PROXY_FENCE, self._describe(cells, "written", unfenced))
         self.history.note_read(cells, stamp)
 
-    def note_write(self, cells, clock, stamp):
+    def note_write(self, cells, clock, stamp, async_proxy=False):
+        """A barrier alone does not keep TMA from overtaking an `ld.shared` or an `ldmatrix`."""
         self.check_bounds(cells)
         if unknown := self.history.unordered_access(cells, clock[PAST]):
             self._report(Rule.IN_USE, self._describe(cells, "used", unknown))
+        elif async_proxy:
+            known = np.where(self._cluster.uses_generic_proxy, clock[PROXY_FENCED], clock[PAST])
+            if unfenced := self.history.unordered_access(cells, known):
+                self._report(Rule.UNFENCED_REFILL, self._describe(cells, "used", unfenced))
         self.history.writes[cells] = stamp
 
     def _describe(self, cells, verb, stamp):

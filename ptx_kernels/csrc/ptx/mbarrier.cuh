@@ -63,18 +63,3 @@ DEVICE void mbarrier_wait_cluster(uint32_t barrier, uint32_t parity) {
       "r"(parity)
       : "memory");
 }
-
-// A place in a ring of stages. Consumers wait for `phase`, producers for its opposite.
-struct PipelineState {
-  uint32_t stage = 0;
-  uint32_t phase = 0;
-
-  // `step` divides `stages`.
-  DEVICE void advance(uint32_t stages, uint32_t step = 1) {
-    stage += step;
-    if (stage >= stages) {
-      stage -= stages;
-      phase ^= 1;
-    }
-  }
-};

@@ -16,7 +16,7 @@ DEVICE void fence_proxy_tensormap_acquire(const TensorMap& map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 
-// Orders this thread's shared-memory stores before reads by the copy engine or the tensor cores.
+// Orders this thread's smem loads and stores before later accesses by TMA or the tensor cores.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Nothing is clipped. Both addresses and the size are multiples of 16.

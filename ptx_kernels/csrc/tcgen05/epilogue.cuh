@@ -37,11 +37,7 @@ class AccumulatorReader {
   }
 
   DEVICE void release() const {
-    if (!was_multiplied_) return;
-    tcgen05_fence_before_thread_sync();
-    __syncwarp();
-    if (lane_index() == 0)
-      mbarrier_arrive_cluster(Cta<Config>::in_leader(smem_.tmem_empty(round_)));
+    if (was_multiplied_) hand_over_tmem(Cta<Config>::in_leader(smem_.tmem_empty(round_)));
   }
 
  private:

@@ -89,9 +89,7 @@ DEVICE void run_gather_warp(const typename Config::Table& table, Smem<Config> sm
         if (first + at >= tile.k_end) break;
         mbarrier_wait(smem.empty(pipeline.stage), pipeline.phase ^ 1);
         gather.store(smem.stage(pipeline.stage), at, first + at);
-        fence_proxy_async();
-        __syncwarp();
-        mbarrier_arrive_as_warp(smem.full(pipeline.stage));
+        hand_over(smem.full(pipeline.stage));
         pipeline.advance(Config::kStages);
       }
     }

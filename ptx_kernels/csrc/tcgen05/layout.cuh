@@ -1,7 +1,7 @@
 // The layouts of smem and tmem. docs/blackwell.md has pictures.
 #pragma once
 
-#include "ptx/mbarrier.cuh"
+#include "common/pipeline.cuh"
 #include "tcgen05/config.cuh"
 
 // Byte offsets within a stage.

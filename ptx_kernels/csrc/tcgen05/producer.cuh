@@ -37,8 +37,7 @@ DEVICE void store_masked_scales(const Group& group, const Tile& tile, uint32_t s
                          group.n, group.k, tile.matrix, tile.first_column + atom_row * kAtomRows);
     }
   }
-  fence_proxy_async();
-  __syncwarp();
+  finish_smem_accesses();
   // The arrival that follows is relaxed.
   if constexpr (Config::kCtaGroup == 2) {
     fence_acq_rel_cluster();

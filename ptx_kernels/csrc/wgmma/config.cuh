@@ -2,9 +2,7 @@
 #pragma once
 
 #include "common/dequantize.cuh"
-#include "ptx/control.cuh"
-#include "ptx/mbarrier.cuh"
-#include "ptx/tma.cuh"
+#include "common/pipeline.cuh"
 #include "wgmma/fp8.cuh"
 #include "wgmma/stream_k.cuh"
 

@@ -65,18 +65,13 @@ DEVICE void run_converter_warp(const typename Config::Params& params, Smem<Confi
 #pragma unroll 1
     for (int k_block = work.k_begin; k_block < work.k_end; ++k_block) {
       mbarrier_wait(smem.landed(pipeline.stage), pipeline.phase);
-      if (turn < work.panels) {
 #pragma unroll 1
-        for (; turn < work.panels; turn += kConverterWarps) {
-          convert_panel<Config>(smem.stage(pipeline.stage), work, turn,
-                                k - k_block * Config::kBlockK);
-        }
-        // wgmma reads these stores, and the next TMA load may overwrite them.
-        if constexpr (Config::kUsesWgmma || !Config::kPackedTokens) fence_proxy_async();
+      for (; turn < work.panels; turn += kConverterWarps) {
+        convert_panel<Config>(smem.stage(pipeline.stage), work, turn,
+                              k - k_block * Config::kBlockK);
       }
       turn -= work.panels;
-      __syncwarp();
-      mbarrier_arrive_as_warp(smem.full(pipeline.stage));
+      hand_over(smem.full(pipeline.stage));
       pipeline.advance(params.stages);
     }
   }

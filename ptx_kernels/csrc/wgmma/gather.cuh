@@ -77,9 +77,7 @@ DEVICE void run_fence_warp(const typename Config::Params& params, Smem<Config> s
 #pragma unroll 1
     for (int k_block = work.k_begin; k_block < work.k_end; ++k_block) {
       mbarrier_wait(smem.landed(pipeline.stage), pipeline.phase);
-      fence_proxy_async();
-      __syncwarp();
-      mbarrier_arrive_as_warp(smem.full(pipeline.stage));
+      hand_over(smem.full(pipeline.stage));
       pipeline.advance(params.stages);
     }
   }

@@ -80,9 +80,7 @@ class MainLoop {
         weights.load(smem_.stage(pipeline_.stage), k_block, group * kPerGroup);
         // This frees the fragments of the oldest group.
         wgmma_wait<kInFlight - 1>();
-        if (group == kInFlight - 1 && previous_empty) {
-          mbarrier_arrive_as_warp(previous_empty, lane_);
-        }
+        if (group == kInFlight - 1 && previous_empty) hand_over(previous_empty, lane_);
 #pragma unroll
         for (int index = 0; index < kPerGroup; ++index) {
           Fragment& fragment = fragments_[group % kInFlight][index];
@@ -95,7 +93,7 @@ class MainLoop {
       pipeline_.advance(stages_, Config::kKWarpgroups);
     }
     wgmma_wait<0>();
-    if (previous_empty) mbarrier_arrive_as_warp(previous_empty, lane_);
+    if (previous_empty) hand_over(previous_empty, lane_);
     pin_registers(acc);
   }
 
@@ -131,8 +129,7 @@ class MainLoop {
                               panel * kPanelTokens * kTokenRowBytes;
         ldmatrix_x4(tokens[word][panel], stage + rows + (chunk_at ^ word % 2 * 64));
       }
-      __syncwarp();
-      mbarrier_arrive_as_warp(smem_.empty(pipeline_.stage), lane_);
+      hand_over(smem_.empty(pipeline_.stage), lane_);
 #pragma unroll
       for (int mma = 0; mma < Config::kMmasPerStage; ++mma) {
         Fragment fragment;

@@ -40,8 +40,7 @@ DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& w
 #pragma unroll
   for (int first = 0; first < Config::kPanels; first += kRoundPanels) {
     if (first > 0 && first >= work.panels) break;
-    if (issues) tma_store_wait_read();
-    bar_sync_warpgroup(warpgroup);
+    take_back_from_tma_store(warpgroup, issues);
 #pragma unroll
     for (int panel = first; panel < first + kRoundPanels; panel += kPanelsAtOnce) {
       if (Config::kForm != Form::dense && panel % 4 == 0 && panel >= work.panels) break;
@@ -52,8 +51,7 @@ DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& w
       }
       stmatrix_trans(own_at + (panel - first) * kPanelTokens * kRowBytes, pairs);
     }
-    fence_proxy_async();
-    bar_sync_warpgroup(warpgroup);
+    hand_to_tma_store(warpgroup);
     if (issues) {
       if constexpr (Config::Table::kInGlobalMemory) fence_proxy_tensormap_acquire(record.out_map());
       const int token = work.first_token + first * kPanelTokens;

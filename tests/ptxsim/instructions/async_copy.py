@@ -159,7 +159,7 @@ def _loader(op, operands):
                 near = rank >> for_pair == target.rank >> for_pair
                 require(near, Rule.ILLEGAL, "the mbarrier is not with the copy's destination")
             barrier = find_mbarrier(warp, cluster.block_of_rank(rank), offset)
-            target.shared.note_write(cells, warp.clock, barrier.agent.in_flight)
+            target.shared.note_write(cells, warp.clock, barrier.agent.in_flight, async_proxy=True)
             cluster.defer(_landing(target, cells, values, barrier))
 
     return start

@@ -1,0 +1,77 @@
+// How a buffer passes from one user to the next. Every family hands its buffers over through these.
+//
+// TMA and the tensor cores reach smem through the async proxy. ld.shared, ldmatrix, st.shared and
+// cp.async go through the generic proxy. An mbarrier orders accesses within a proxy, but not across
+// the two: a warp can arrive while its loads are still queued, and a TMA load that the arrival lets
+// go can overtake them. That happens when another stream's kernel keeps the same SM busy. Moving
+// the arrival below the MMAs does not help, since ptxas schedules it above them again.
+//
+//   Last user of the buffer    Next user           What makes it safe
+//   a warp, generic proxy      TMA or an MMA       hand_over: a proxy fence, then the arrival
+//   wgmma                      TMA or cp.async     wgmma_wait, then hand_over
+//   tcgen05.mma, tcgen05.cp    TMA or a warp       hand_over_after_mmas: the tensor core arrives
+//   tcgen05.ld                 tcgen05.mma         hand_over_tmem, after tcgen05_wait_ld
+//   a TMA store                a warp              take_back_from_tma_store
+//   a TMA load                 anyone              its complete_tx, which includes the proxy fence
+//
+// The PTX interpreter in the tests reports a hand-over that lacks its wait or its fence.
+#pragma once
+
+#include "ptx/control.cuh"
+#include "ptx/mbarrier.cuh"
+#include "ptx/pair.cuh"
+#include "ptx/tcgen05.cuh"
+#include "ptx/tma.cuh"
+
+// A place in a ring of stages. Consumers wait for `phase`, producers for its opposite.
+struct PipelineState {
+  uint32_t stage = 0;
+  uint32_t phase = 0;
+
+  // `step` divides `stages`.
+  DEVICE void advance(uint32_t stages, uint32_t step = 1) {
+    stage += step;
+    if (stage >= stages) {
+      stage -= stages;
+      phase ^= 1;
+    }
+  }
+};
+
+// Orders the whole warp's earlier smem loads and stores before whatever one of its lanes does next.
+DEVICE void finish_smem_accesses() {
+  fence_proxy_async();
+  __syncwarp();
+}
+
+// The warp has finished reading or writing the buffer that `barrier` guards. All lanes call this.
+DEVICE void hand_over(uint32_t barrier, uint32_t lane = lane_index()) {
+  finish_smem_accesses();
+  mbarrier_arrive_as_warp(barrier, lane);
+}
+
+// Called by the thread that issued the tcgen05 copies and MMAs, which may still be running.
+template <int kCtaGroup>
+DEVICE void hand_over_after_mmas(uint32_t barrier) {
+  tcgen05_commit<kCtaGroup>(barrier);
+}
+
+// The warp has waited for its loads from tmem. The barrier may lie in the other CTA of a pair.
+DEVICE void hand_over_tmem(uint32_t barrier) {
+  tcgen05_fence_before_thread_sync();
+  __syncwarp();
+  if (lane_index() == 0) mbarrier_arrive_cluster(barrier);
+}
+
+// The warpgroup has written a staging buffer. Any of its threads may then issue the TMA store.
+DEVICE void hand_to_tma_store(uint32_t warpgroup) {
+  fence_proxy_async();
+  bar_sync_warpgroup(warpgroup);
+}
+
+// Returns when the warpgroup may overwrite its staging buffer. Only the thread that issued a store
+// can wait for it.
+DEVICE void take_back_from_tma_store(uint32_t warpgroup, bool issued_store) {
+  if (issued_store) tma_store_wait_read();
+  bar_sync_warpgroup(warpgroup);
+}
