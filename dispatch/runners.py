@@ -15,8 +15,9 @@ from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.once import KeyedLocks
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target, missing_gpu, target_of
+from hybrid_fp4.core.target import MAX_CLUSTER, OLDEST_CAPABILITY, Target, missing_gpu, target_of
 from hybrid_fp4.dispatch import gathering, probation
+from hybrid_fp4.dispatch.clusters import ClusterFallback
 from hybrid_fp4.dispatch.plan import choices
 from hybrid_fp4.dispatch.self_check import CannotCheckError
 
@@ -63,7 +64,9 @@ def _load_once(key: tuple[Problem, torch.device, str]) -> Runner:
         return _loaded.store(key, runner, len(key[0].shapes)) if is_final else runner
 
 
-def _load(problem: Problem, device: torch.device, backend: str) -> tuple[Runner, bool]:
+def _load(
+    problem: Problem, device: torch.device, backend: str, max_cluster: int = MAX_CLUSTER
+) -> tuple[Runner, bool]:
     """The runner, and whether it may be kept: not if graph capture has put off a self-check.
 
     Only `auto` goes on past a back end that is not installed, or a kernel that is not trusted.
@@ -73,7 +76,7 @@ def _load(problem: Problem, device: torch.device, backend: str) -> tuple[Runner,
     target, is_final = target_of(device), True
     if backend == "auto" and device.type == "cuda" and target.capability < OLDEST_CAPABILITY:
         warn_once("gpu", missing_gpu(target))
-    for kernel, _ in choices(problem, target, backend):
+    for kernel, _ in choices(problem, target._replace(max_cluster=max_cluster), backend):
         try:
             if backend == "auto" and probation.applies_to(kernel, target):
                 with _checking[kernel.name, target]:
@@ -86,12 +89,20 @@ def _load(problem: Problem, device: torch.device, backend: str) -> tuple[Runner,
                     runner = kernel.load(problem, target, device)
                     _warn("unchecked", f"runs {kernel.name} with no self-check: {doubt}")
                     return runner, is_final
-            return kernel.load(problem, target, device), is_final
+            runner = kernel.load(problem, target, device)
+            if kernel.cluster > 1:
+                smaller = functools.partial(_load_smaller, problem, device, backend, kernel.cluster)
+                runner = ClusterFallback(runner, smaller)
+            return runner, is_final
         except UnsupportedError as error:
             if backend != "auto" or problem.a_gathered:
                 raise
             warn_once(kernel.backend if is_final else "capture", str(error))
     raise AssertionError("the reference runs everything")
+
+
+def _load_smaller(problem: Problem, device: torch.device, backend: str, cluster: int) -> Runner:
+    return _load(problem, device, backend, cluster - 1)[0]
 
 
 def _run_with_empty_groups(

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from hybrid_fp4.core.checking.cases import find_fault
-from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.errors import ClusterTooLargeError, UnsupportedError
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.dispatch.building import build_cases
@@ -120,6 +120,8 @@ def main() -> None:
         try:
             build_cases([kernels[name]], target)
             report(find_fault(kernels[name], target, device))
+        except ClusterTooLargeError as error:
+            report(str(error))
         except (UnsupportedError, torch.OutOfMemoryError) as error:
             print(error, file=sys.stderr)
             sys.exit(_CANNOT_CHECK)

@@ -26,6 +26,10 @@ class PtxKernel(ABC):
         return False
 
     @property
+    def cluster(self) -> int:
+        return 1
+
+    @property
     @abstractmethod
     def name(self) -> str: ...
 
@@ -44,6 +48,12 @@ def unaligned_rows(problem: Problem) -> str | None:
     for _, _, k in problem.shapes:
         if k % 32:
             return f"K must be a multiple of 32, got {k}"
+    return None
+
+
+def oversized_cluster(cluster: int, target: Target) -> str | None:
+    if cluster > target.max_cluster:
+        return f"these SMs cannot hold a cluster of {cluster} CTAs"
     return None
 
 

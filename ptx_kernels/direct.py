@@ -141,7 +141,7 @@ def _unsuited(problem: Problem, target: Target) -> str | None:
         return None  # The estimates decide, since they were fitted together with wgmma's.
     most = 2 * _TALLEST_TILE
     if problem.a_format == "fp4" and target.has_fp4_cores:
-        if target.capability in (100, 103):
+        if target.has_tensor_memory:
             return "memory is faster than dequantization here, so FP4 tensor cores should win"
         most = _TALLEST_TILE
     if problem.form == "experts":

@@ -47,6 +47,27 @@ def assert_right(problem, groups, in_fp8=False):
     assert accuracy.first_mismatch([group.out for group in groups], expected) is None
 
 
+def assert_rows_may_move(case, run, device="cpu"):
+    """Rotating the tokens rotates the result, bit for bit. All rows must meet the same weights."""
+    (group,) = case.operands(device)
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(group.a.shape, generator=generator).unflatten(-1, (-1, 16))
+    # Blocks of like size would give exact sums, in any order.
+    x *= 2.0 ** torch.randint(-14, 1, (*x.shape[:-1], 1), generator=generator)
+    x = x.flatten(-2).to(device)
+    results = []
+    for shift in (0, 19):
+        a = x.roll(shift, 0)
+        if case.problem.a_format == "fp4":
+            a = fp4.quantize(a, per_row=case.problem.a_row_scales)
+        else:
+            a = a.to(group.a.dtype)
+        out = torch.full_like(group.out, torch.nan)
+        run([group._replace(a=a, out=out)])
+        results.append(out.roll(-shift, 0))
+    assert torch.equal(*results)
+
+
 def guarded(like, margin=4096):
     """A NaN tensor, and the NaN bands before and after it."""
     buffer = like.new_full((like.numel() + 2 * margin,), torch.nan)

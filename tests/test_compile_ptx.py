@@ -49,8 +49,9 @@ def builds():
 @pytest.mark.parametrize(("kernel", "sources", "target"), list(builds()))
 def test_builds(kernel, sources, target):
     for source in sources:
-        ptx, log, _ = compile_source(source, target.capability)
+        ptx, log, cubin = compile_source(source, target.capability)
         assert " 0 bytes stack frame, 0 bytes spill stores" in log
+        assert b"__cuda_syscall" not in cubin
         # Such as C7510, serialized wgmma, or C7508, an ignored register budget.
         assert not re.search(r"warning|\(C75\d\d\)", log), log
         if source.entry.endswith("_gemm"):
@@ -61,6 +62,7 @@ def test_builds(kernel, sources, target):
 @pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_the_quantizer_and_the_routing_kernels_build(target):
     for source in {one.source for program in example_programs(target) for one in program.launches}:
-        ptx, log, _ = compile_source(source, target.capability)
+        ptx, log, cubin = compile_source(source, target.capability)
         assert " 0 bytes stack frame, 0 bytes spill stores" in log
+        assert b"__cuda_syscall" not in cubin
         assert not re.search(r"div\.(approx|full)", ptx)

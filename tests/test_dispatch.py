@@ -13,7 +13,7 @@ from hybrid_fp4.bench import choices
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import plan, ranking, registry, runners, tuning
-from hybrid_fp4.triton_kernels import base as triton_base
+from hybrid_fp4.triton_kernels import releases
 from tests.helpers import ROOT
 
 HOPPER = ARCHITECTURES["sm_90"]
@@ -32,7 +32,7 @@ def table_path(monkeypatch, tmp_path):
 @pytest.fixture
 def triton_installed(monkeypatch):
     def forget():
-        triton_base._is_before_triton_3_8.cache_clear()
+        releases.installed_release.cache_clear()
         ranking._leaders.cache_clear()
 
     def pretend(version):
@@ -307,6 +307,15 @@ def test_dot_scaled_on_sm_121_needs_a_triton_that_knows_it(triton_installed, ver
     assert fp4.explain("gemm", 4096, 4096, 4096, arch="sm_121").kernel.startswith(family)
 
 
+@pytest.mark.parametrize(
+    ("version", "rounds"), [("3.6.0", False), ("3.7.1", False), ("3.8.0", True)]
+)
+def test_fp8_on_sm_121_needs_a_triton_that_knows_it(triton_installed, version, rounds):
+    triton_installed(version)
+    options = {"arch": "sm_121", "a_dtype": torch.bfloat16, "allow_fp8": True}
+    assert fp4.explain("gemm", 4096, 4096, 4096, **options).kernel.endswith("_fp8") == rounds
+
+
 def test_the_map_of_choices_is_current(triton_installed):
     triton_installed("3.8.0")
     assert (ROOT / "docs/choices.md").read_text() == choices.page(), "run scripts/map"
@@ -321,7 +330,7 @@ def test_tiles_grow_with_the_tokens(target, layer, mode):
         return kernel, int(re.search(r"_(\d+)x", kernel.name)[1])
 
     (few, low), (many, high) = chosen(1), chosen(8192)
-    assert few.backend == "ptx"
+    assert few.backend == ("triton" if target.arch == "sm_110" else "ptx")
     assert low <= 16
     assert high >= 128
     assert not few.rounds_to_fp8

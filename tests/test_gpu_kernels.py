@@ -6,8 +6,9 @@ from hybrid_fp4.core.checking.cases import cases_for, dense, experts, find_fault
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
+from tests.busy import changed_results_of, large_cases
 from tests.gathered import gathered_and_copied
-from tests.helpers import assert_right
+from tests.helpers import assert_right, assert_rows_may_move
 from tests.ragged import every_width_and_height, narrows
 
 pytestmark = pytest.mark.gpu
@@ -49,3 +50,35 @@ def test_slices_take_turns_in_one_buffer(kernel, monkeypatch):
         if reason := kernel.declines(case.problem, TARGET):
             pytest.skip(reason)
         assert run_case(kernel, case, TARGET, default_device()) is None
+
+
+def main_loops():
+    """Every tile alone. Its splits share its main loop, so each route has those of one tile."""
+    routes = {}
+    for kernel in KERNELS:
+        way = getattr(kernel, "split", 1), getattr(kernel, "streams", False)
+        route = getattr(getattr(kernel, "tile", None), "route", None)
+        routes.setdefault(kernel if way == (1, False) else (route, way), kernel)
+    return list(routes.values())
+
+
+@pytest.mark.parametrize("kernel", main_loops(), ids=lambda kernel: kernel.name)
+def test_the_same_bits_beside_busy_streams(kernel):
+    cases = list(large_cases(kernel, TARGET))
+    assert cases
+    changed = {str(case): changed_results_of(kernel, case, TARGET, calls=100) for case in cases}
+    assert not any(changed.values()), changed
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [k for k in KERNELS if any(case.ends for case in cases_for(k, TARGET))],
+    ids=lambda kernel: kernel.name,
+)
+def test_a_tokens_bits_do_not_depend_on_its_row(kernel):
+    """An MoE layer orders an expert's rows by atomics."""
+    case = [case for case in cases_for(kernel, TARGET) if case.ends][-1]
+    problem = case.problem._replace(shapes=((300, 264, 2048),), count=2)
+    case = case._replace(problem=problem, ends=(0, 300))
+    run = kernel.load(case.problem, TARGET, default_device())
+    assert_rows_may_move(case, run, default_device())

@@ -145,7 +145,9 @@ def run_auto(graph=None):
     if graph:
         graph.replay()
     assert_right(PROBLEM, [group])
-    backend = type(runner).__module__.split(".")[1].removesuffix("_kernels")
+    backend = (
+        type(getattr(runner, "preferred", runner)).__module__.split(".")[1].removesuffix("_kernels")
+    )
     return backend, [str(one.message) for one in caught if "hybrid_fp4" in str(one.message)]
 
 

@@ -5,8 +5,6 @@ Triton itself is imported only when a kernel is described.
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
 import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
@@ -36,22 +34,9 @@ def triton_version() -> str:
     return triton.__version__
 
 
-def is_native(problem: Problem, target: Target) -> bool:
-    """Whether `tl.dot_scaled` gives both operands to the tensor cores as they are."""
-    if target.capability == 121 and _is_before_triton_3_8():
-        return False  # It then takes sm_121 for a GPU with no FP4 tensor cores, and fails.
-    return target.has_fp4_cores and problem.a_format == "fp4"
-
-
-@functools.cache
-def _is_before_triton_3_8() -> bool:
-    """From the package's metadata, since planning must not pay for importing Triton."""
-    installed = importlib.metadata.distributions(name="triton")
-    return next((one.version.startswith(("3.6.", "3.7.")) for one in installed), False)
-
-
 class TritonKernel(ABC):
     backend = "triton"
+    cluster = 1
 
     block_m: int
 

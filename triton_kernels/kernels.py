@@ -11,7 +11,8 @@ from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_K
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target
-from hybrid_fp4.triton_kernels.base import EVERY_GPU, TritonKernel, is_native
+from hybrid_fp4.triton_kernels.base import EVERY_GPU, TritonKernel
+from hybrid_fp4.triton_kernels.releases import can_use_tma, uses_fp4_mma
 from hybrid_fp4.triton_kernels.spec import Spec, takes_whole_atoms
 
 if TYPE_CHECKING:
@@ -47,12 +48,12 @@ class PackedKernel(TritonKernel):
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability < OLDEST_CAPABILITY:
             return f"the Triton kernels need a GPU of sm_80 or later, not {target.arch}"
-        native = is_native(problem, target)
+        native = uses_fp4_mma(problem, target)
         if self.dequantizes and native:
             return "tl.dot_scaled serves this problem"
         if not self.dequantizes and not native:
             return "tl.dot_scaled needs FP4 tensor cores and fp4 activations"
-        if self.dequantizes and self.block_m >= 128 and target.capability in (100, 103):
+        if self.dequantizes and self.block_m >= 128 and target.has_tensor_memory:
             # Triton 3.6 gives each of a step's four dots its own accumulator.
             return "the tile does not fit in tensor memory"
         if self._stages(problem, target) < 2:
@@ -100,13 +101,15 @@ class PackedKernel(TritonKernel):
         """A list would need descriptors for each group, and a partial atom may be padded by NaN."""
         if self.dequantizes or problem.form == "list" or problem.shapes[0][2] % ATOM_K:
             return False
+        if not can_use_tma(target):
+            return False
         if problem.a_row_gap:
             # A small descriptor with gaps can fault on Blackwell, unless it is mended as in
             # ptx_kernels/runtime/driver.py. Triton 3.6 does not do that.
             return False
         # Triton 3.6 fails on two tcgen05 MMAs that share gathered scales.
         shares_gathered = problem.dual and not takes_whole_atoms(problem, self.block_m)
-        return not (shares_gathered and target.capability in (100, 103))
+        return not (shares_gathered and target.has_tensor_memory)
 
     def _weight_rows(self, problem: Problem, target: Target) -> int:
         """TMA cannot interleave gate and up rows, so each matrix then has a whole tile."""

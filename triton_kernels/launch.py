@@ -16,6 +16,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hybrid_fp4.core import private
@@ -127,7 +128,7 @@ class LoadedProgram:
         self._launches = []
         for launch in program.launches:
             kernel = launch.compile(capability, device.index) if self._on_gpu else launch.function
-            with _building_launcher():
+            with _loading():
                 start = kernel[launch.blocks, 1, 1]
             self._launches.append((start, Template(launch.call).fill, launch))
 
@@ -158,11 +159,13 @@ def is_interpreted() -> bool:
 
 
 @contextlib.contextmanager
-def _building_launcher() -> Iterator[None]:
-    """Triton builds a small C module before its first launch, in every thread that asks for it."""
+def _loading() -> Iterator[None]:
+    """Triton loads a kernel, and builds a small C module in every thread that asks for it."""
     try:
         with _launcher_lock:
             yield
+    except OutOfResources as error:
+        raise UnsupportedError(f"a Triton kernel does not fit on this GPU ({error})") from error
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         if isinstance(error, RuntimeError) and "C compiler" not in str(error):
             raise
@@ -199,8 +202,12 @@ def _compile(
     signature = dict(zip(function.arg_names, types, strict=True))
     constants = {name: None for name, kind in signature.items() if kind == "constexpr"}
     fields = {name: tl.constexpr(value) for name, value in asdict(spec).items()}
-    return triton.compile(
-        _Source(function, signature, constants | {"spec": type(spec)(**fields)}),
-        target=GPUTarget("cuda", capability, 32),
-        options=dict(options),
-    )
+    source = _Source(function, signature, constants | {"spec": type(spec)(**fields)})
+    try:
+        return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+    except PTXASError as error:
+        if "'gpu-name'" not in str(error):
+            raise
+        raise UnsupportedError(
+            f"Triton {triton.__version__} cannot compile for sm_{capability}: install a later one"
+        ) from error

@@ -11,6 +11,7 @@ from hybrid_fp4.bench.roofline import measure_roofline
 from hybrid_fp4.bench.suites import Job
 from hybrid_fp4.bench.timing import time_contenders
 from hybrid_fp4.bench.workload import Workload
+from hybrid_fp4.core.errors import ClusterTooLargeError
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target, target_of
@@ -78,8 +79,11 @@ def time_kernels(job: Job, kernels: Sequence[Kernel], device: torch.device) -> d
             kernel: workload.through_runner(kernel.load(problem, target, device))
             for kernel in kernels[first : first + _TIMED_TOGETHER]
         }
-        for kernel, contender in contenders.items():
-            checked_error(kernel.name, contender, workload, kernel.rounds_to_fp8)
+        for kernel, contender in list(contenders.items()):
+            try:
+                checked_error(kernel.name, contender, workload, kernel.rounds_to_fp8)
+            except ClusterTooLargeError:
+                del contenders[kernel]
         times |= time_contenders(contenders, floor, _ROUNDS)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 

@@ -1,10 +1,14 @@
-"""The library's one exception, and the wording of its argument errors."""
+"""The library's exceptions, and the wording of its argument errors."""
 
 import torch
 
 
 class UnsupportedError(RuntimeError):
     """The arguments are well formed, but the chosen back end cannot run them here."""
+
+
+class ClusterTooLargeError(UnsupportedError):
+    """The current stream's SMs cannot hold one of a kernel's clusters. Nothing was launched."""
 
 
 def describe(value: object) -> str:

@@ -39,6 +39,10 @@ class Kernel(Protocol):
     def rounds_to_fp8(self) -> bool:
         """Such a kernel must decline every problem that lacks `allow_fp8`."""
 
+    @property
+    def cluster(self) -> int:
+        """The CTAs in a thread-block cluster; 1 without clusters."""
+
     def declines(self, problem: Problem, target: Target) -> str | None:
         """Why this kernel cannot run the problem, or None if it can."""
 

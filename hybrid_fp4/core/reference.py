@@ -30,6 +30,7 @@ class ReferenceKernel:
     backend = "reference"
     name = "reference"
     rounds_to_fp8 = False
+    cluster = 1
 
     def declines(self, problem: Problem, target: Target) -> str | None:
         return None

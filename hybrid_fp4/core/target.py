@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+MAX_CLUSTER = 8
+
 
 class Target(NamedTuple):
     capability: int
@@ -15,6 +17,8 @@ class Target(NamedTuple):
     name: str = ""
     dram_speedup: float = 1.0
     """Its bandwidth over that of the H100, which the estimates describe. It scales a prepass."""
+    max_cluster: int = MAX_CLUSTER
+    """The most CTAs in a cluster. It is lower on a MIG slice or in a green context of few SMs."""
 
     def with_card(self, name: str) -> "Target":
         """Only the H200's bandwidth was measured. An H200 NVL or a GH200 is taken to be alike."""
@@ -31,6 +35,11 @@ class Target(NamedTuple):
     @property
     def has_fp8_cores(self) -> bool:
         return self.capability >= 89
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether its MMA is tcgen05, which keeps accumulators in 512 columns of tensor memory."""
+        return 100 <= self.capability < 120
 
     @property
     def has_tma(self) -> bool:
@@ -53,6 +62,7 @@ ARCHITECTURES = {
         Target(90, 132, 232_448),
         Target(100, 148, 232_448),
         Target(103, 148, 232_448),
+        Target(110, 20, 232_448),
         Target(120, 170, 101_376),
         Target(121, 48, 101_376),
     )

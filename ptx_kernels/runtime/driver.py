@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver as cuda
 
 from hybrid_fp4.core import private
-from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.errors import ClusterTooLargeError, UnsupportedError
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.once import cache_once
 from hybrid_fp4.core.operands import Operands
@@ -82,29 +82,34 @@ class LoadedProgram:
 
     def start(self, words: list[int]) -> None:
         """Launches on the current stream of the current device. Word 0 is filled in here."""
-        _bind_context(self._device_index)
+        context = _bind_context(self._device_index)
         stream = private.current_stream(self._device_index)
         if not self._scratch_bytes:
-            return self._launch(words, stream)
+            return self._launch(words, context, stream)
         # From torch's allocator, without the cost of a tensor. It may be returned as soon as the
         # launches are queued, since torch reuses it only on the same stream.
         words[0] = private.allocate(self._scratch_bytes, stream)
         try:
-            self._launch(words, stream)
+            self._launch(words, context, stream)
         finally:
             torch.cuda.caching_allocator_delete(words[0])
 
-    def _launch(self, words: Sequence[int], stream: int) -> None:
-        key = (self, stream, *words)
-        launches = _ready.get(key) or _ready.store(key, self._prepare(words, stream), len(key))
+    def _launch(self, words: Sequence[int], context: int, stream: int) -> None:
+        key = (self, context, stream, *words)
+        launches = _ready.get(key)
+        if launches is None:
+            launches = _ready.store(key, self._prepare(words, context, stream), len(key))
         for config, function, params_address, _ in launches:
             (status,) = cuda.cuLaunchKernelEx(config, function, params_address, 0)
             if status:
                 _checked(status)
 
-    def _prepare(self, words: Sequence[int], stream: int) -> list[_ReadyLaunch]:
+    def _prepare(self, words: Sequence[int], context: int, stream: int) -> list[_ReadyLaunch]:
         launches = []
         for function, geometry, use_pdl, pack in self._launches:
+            _, threads, smem_bytes, cluster = geometry
+            if cluster > 1 and not _fits(function, threads, smem_bytes, cluster, context, stream):
+                raise ClusterTooLargeError(f"these SMs cannot hold a cluster of {cluster} CTAs")
             config = _launch_config(*geometry, use_pdl, stream)
             params = ctypes.c_char_p(pack(words))
             launches.append(_ReadyLaunch(config, function, ctypes.addressof(params), params))
@@ -132,11 +137,13 @@ def _require_driver() -> None:
         )
 
 
-def _bind_context(device_index: int) -> None:
-    """A new thread has no context until the CUDA runtime happens to need one."""
+def _bind_context(device_index: int) -> int:
+    """Returns the current context. A new thread has none until the CUDA runtime needs one."""
     status, context = cuda.cuCtxGetCurrent()
-    if status or not int(context):
+    if status or not (handle := int(context)):
         _checked(*cuda.cuCtxSetCurrent(_primary_context(device_index)))
+        return int(_primary_context(device_index))
+    return handle
 
 
 @functools.cache
@@ -189,6 +196,15 @@ def _launch_config(
     config.attrs = attributes
     config.numAttrs = len(attributes)
     return config
+
+
+@functools.lru_cache(maxsize=4096)
+def _fits(
+    function: Any, threads: int, smem_bytes: int, cluster: int, context: int, stream: int
+) -> bool:
+    """Whether the stream's SMs can hold a cluster. The default stream has the context's SMs."""
+    config = _launch_config(cluster, threads, smem_bytes, cluster, False, stream)
+    return _checked(*cuda.cuOccupancyMaxActiveClusters(function, config)) > 0
 
 
 def _encode_map(tensor_map: TensorMap, base: int) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels.base import PtxKernel, unaligned_rows
+from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.tcgen05 import launches, time_model
 from hybrid_fp4.ptx_kernels.tcgen05.tile import TileConfig
@@ -34,7 +34,7 @@ class Tcgen05Kernel(PtxKernel):
             return f"tcgen05 needs sm_100 or sm_103, not {target.arch}"
         if problem.a_format != "fp4":
             return f"the tcgen05 kernels take NVFP4 activations, not {problem.a_format}"
-        if reason := unaligned_rows(problem):
+        if reason := unaligned_rows(problem) or oversized_cluster(self.cluster, target):
             return reason
         if problem.dual and self.tile.mma_n > 128:
             return "two accumulators and their scales do not fit in tensor memory"

@@ -6,7 +6,7 @@ from hybrid_fp4.core import fp8
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels.base import PtxKernel, unaligned_rows
+from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.wgmma import launches, time_model
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
@@ -31,10 +31,14 @@ class WgmmaKernel(PtxKernel):
     def rounds_to_fp8(self) -> bool:
         return self.tile.route == "fp8"
 
+    @property
+    def cluster(self) -> int:
+        return self.split
+
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability != 90:
             return f"wgmma needs sm_90, not {target.arch}"
-        if reason := unaligned_rows(problem):
+        if reason := unaligned_rows(problem) or oversized_cluster(self.cluster, target):
             return reason
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason

@@ -66,7 +66,7 @@ def test_every_weight_is_exact(arch, a_format):
 @pytest.mark.parametrize(
     ("arch", "a_dtype", "most"),
     [
-        *((arch, torch.bfloat16, 32) for arch in ARCHITECTURES if arch != "sm_90"),
+        *((arch, torch.bfloat16, 32) for arch in ARCHITECTURES if arch not in ("sm_90", "sm_110")),
         ("sm_80", None, 32),
         ("sm_120", None, 16),
         ("sm_100", None, 0),

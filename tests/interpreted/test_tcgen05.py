@@ -16,7 +16,7 @@ from hybrid_fp4.dispatch.plan import choose
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import KERNELS, TILES, Tcgen05Kernel
 from hybrid_fp4.ptx_kernels.tcgen05.tile import TileConfig
-from tests.helpers import assert_right
+from tests.helpers import assert_right, assert_rows_may_move
 from tests.interpreted.running import run, with_schedules
 from tests.ptxsim import EARLY, LATE, Device, shuffled
 
@@ -148,6 +148,17 @@ def test_a_nan_scale_spoils_its_own_row_only(kernel):
     run(Device(), kernel, case.problem, B200, [group])
     assert group.out[1].isnan().all()
     assert torch.equal(group.out[::2], clean.out[::2])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m"),
+    [(Tcgen05Kernel(TileConfig(32, 128, True), 4), 32), (SWAP_SPLIT, 24), (SPLIT, 50)],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_a_tokens_bits_do_not_depend_on_its_row(kernel, m):
+    """An MoE layer orders an expert's rows by atomics."""
+    case = dense(m, 128, 1024, out_format="fp32")
+    assert_rows_may_move(case, lambda groups: run(Device(), kernel, case.problem, B200, groups))
 
 
 @pytest.mark.parametrize("kernel", [SINGLE, PAIR], ids=lambda kernel: kernel.name)

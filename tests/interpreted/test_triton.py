@@ -14,6 +14,7 @@ from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.kernels import KERNELS
+from hybrid_fp4.triton_kernels.releases import can_use_tma
 from tests.helpers import assert_right
 from tests.interpreted.running import device_for, run, with_schedules
 
@@ -86,4 +87,5 @@ def test_dot_scaled_through_descriptors_and_on_sm_120(arch, name, case):
     assert_right(case.problem, groups)
     ptx = "".join(binary.ptx for binary in kernel.build(case.problem, target))
     has_descriptors = case.problem.form != "list" and not case.problem.a_row_gap
+    has_descriptors &= can_use_tma(target)
     assert ("cp.async.bulk.tensor" in ptx) == has_descriptors

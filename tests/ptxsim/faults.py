@@ -14,6 +14,7 @@ class Rule(Enum):
     TENSOR_MAP = "illegal tensor map"
     MISSING_WAIT = "read with no wait for the write"
     IN_USE = "overwritten while in use"
+    EARLY_TRIGGER = "the next launch may start before the one before has ended"
     EXITED = "block exits while others still reach it"
     PROXY_FENCE = "missing proxy fence"
     UNFENCED_REFILL = "TMA overwrites what a warp has used, with no proxy fence between"

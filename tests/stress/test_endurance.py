@@ -7,50 +7,38 @@ import pytest
 import torch
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.bench.suites import parse_shape
-from hybrid_fp4.core.checking.samples import random_groups
-from hybrid_fp4.dispatch import runners
-from tests.helpers import assert_right, captured
+from hybrid_fp4.core.target import default_device, target_of
+from hybrid_fp4.dispatch import registry, runners
+from tests.busy import changed_results, changed_results_of, large_cases
 
-REPEATS, REPEATS_PER_GRAPH = 10_000, 100
+TARGET = target_of(default_device())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", registry.gpu_kernels(TARGET), ids=lambda kernel: kernel.name)
+def test_every_kernel_keeps_its_bits_beside_busy_streams(kernel):
+    cases = list(large_cases(kernel, TARGET))
+    if not cases:
+        pytest.skip("this GPU cannot run the kernel")
+    changed = {str(case): changed_results_of(kernel, case, TARGET, calls=200) for case in cases}
+    assert not any(changed.values()), changed
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 1024])
 @pytest.mark.parametrize(
-    "shape",
-    [
-        "3x2048x4096",
-        "128x1024x4096",
-        "dual_gemm 300x1024x1024",
-        "grouped_gemm [3,130,64]x[80,256,352]x[64,320,1024]",
-        "grouped_dual_gemm 300x256x512 E=8",
-    ],
+    "options", [{}, {"activations": "fp4"}, {"allow_fp8": True}], ids=["W4A16", "W4A4", "fp8"]
 )
-def test_the_same_bits_while_another_stream_is_busy(gpu_backend, shape):
-    """Graphs keep both streams full, which the host could not."""
-    problem = parse_shape(shape).with_epilogue(out_format="fp32")
-    groups = random_groups(problem, gpu_backend.device)
-    gpu_backend.run(problem, groups)
-    assert_right(problem, groups)
-    wanted = [group.out.clone() for group in groups]
-    differences = torch.zeros((), dtype=torch.int64, device=gpu_backend.device)
-
-    def repeat():
-        for _ in range(REPEATS_PER_GRAPH):
-            gpu_backend.run(problem, groups)
-            for group, first in zip(groups, wanted, strict=True):
-                differences.add_((group.out != first).sum())
-                group.out.fill_(torch.nan)
-
-    noise, busy = torch.randn(2048, 2048, device=gpu_backend.device).half(), torch.cuda.Stream()
-    (noise @ noise).sin()
-    ours, _ = captured(repeat)
-    theirs, _ = captured(lambda: [(noise @ noise).sin().sum() for _ in range(REPEATS_PER_GRAPH)])
-    for _ in range(REPEATS // REPEATS_PER_GRAPH):
-        with torch.cuda.stream(busy):
-            theirs.replay()
-        ours.replay()
-    torch.cuda.synchronize()
-    assert differences.item() == 0
+def test_a_layer_keeps_its_bits_beside_busy_streams(gpu_backend, monkeypatch, tokens, options):
+    """With the routing and the quantizer, and with the kernels that `auto` picks."""
+    monkeypatch.setenv("HYBRID_FP4_BACKEND", gpu_backend.name)
+    with gpu_backend.device:
+        sizes = (768, 2048), (768, 2048), (2048, 768)
+        weights = (fp4.quantize(torch.randn(128, n, k).half() / k**0.5) for n, k in sizes)
+        layer = fp4.nn.Experts(*weights, **options)
+        x = torch.randn(tokens, 2048).bfloat16()
+        scores, index = torch.randn(tokens, 128).softmax(-1).topk(8)
+    out = torch.empty_like(x)
+    assert changed_results(lambda: out.copy_(layer(x, index, scores)), [out], calls=1000) == 0
 
 
 def test_nothing_grows_over_100_000_calls_with_changing_m(gpu_backend):

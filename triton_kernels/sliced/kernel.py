@@ -11,7 +11,8 @@ from hybrid_fp4.core.estimates import CONSTANTS, makespan, tiles_of, traffic_of
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import ARCHITECTURES, Target
-from hybrid_fp4.triton_kernels.base import EVERY_GPU, TritonKernel, is_native
+from hybrid_fp4.triton_kernels.base import EVERY_GPU, TritonKernel
+from hybrid_fp4.triton_kernels.releases import can_use_tma, has_fp8_mma, uses_fp4_mma
 
 if TYPE_CHECKING:
     from hybrid_fp4.triton_kernels.launch import Program
@@ -39,10 +40,12 @@ class SlicedKernel(TritonKernel):
     def declines(self, problem: Problem, target: Target) -> str | None:
         if problem.form == "list":
             return "slices are not made for lists"
-        if is_native(problem, target):
+        if uses_fp4_mma(problem, target):
             return "tl.dot_scaled serves this problem"
         if self.rounds_to_fp8 and not target.has_fp8_cores:
             return f"{target.arch} has no FP8 tensor cores"
+        if self.rounds_to_fp8 and not has_fp8_mma(target):
+            return f"this release of Triton has no FP8 MMA for {target.arch}"
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason
         if not self._most_tiles_across(problem):
@@ -77,9 +80,9 @@ class SlicedKernel(TritonKernel):
         spec = replace(
             self._spec(problem, self.weight_rows, row_bytes // self._value_bytes),
             in_fp8=self.rounds_to_fp8,
-            use_tma=target.has_tma,
+            use_tma=can_use_tma(target),
             # The stages then stay in use during the epilogue, which needs shared memory too.
-            flatten=problem.form == "dense" and target.has_tma and row_bytes == 128,
+            flatten=problem.form == "dense" and can_use_tma(target) and row_bytes == 128,
         )
         return launches.describe(problem, target, spec, self._slice_columns(problem), self.stages)
 

@@ -38,15 +38,12 @@ DEVICE void setmaxnreg_inc() {
 // Returns when the launch before this one has finished and its writes are visible.
 DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Lets the next launch start, if it has asked to start early.
-DEVICE void griddepcontrol_launch_dependents() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-}
-
-// For a kernel that touches no memory before this. GPUs before sm_90 start no launch early.
+// Lets the next launch start, if it has asked to start early, but only after the wait. Otherwise
+// that launch could overlap the one before this, whose output other libraries' kernels read without
+// waiting. So there is no function that only triggers. GPUs before sm_90 start no launch early.
 DEVICE void pdl_wait_and_trigger() {
 #if __CUDA_ARCH__ >= 900
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

@@ -44,18 +44,29 @@ class SplitK {
     mbarrier_wait_cluster(smem_.partials_full(warp_), 0);
   }
 
+  // `acc` comes as this CTA's own part. It is added at its rank like any other, or else a token's
+  // bits would depend on which CTA owns its chunk, and so on its row.
   DEVICE void add_received(int chunk, Chunk& acc) const {
+    Chunk sums = {};
 #pragma unroll 1
-    for (uint32_t sender = 0; sender < ctas() - 1; ++sender) {
+    for (uint32_t rank = 0; rank < ctas(); ++rank) {
+      const bool is_own = rank == cluster_ctarank();
+      const uint32_t first = slot(chunk, rank - (rank > cluster_ctarank()));
 #pragma unroll
       for (int at = 0; at < kVectors; ++at) {
         uint32_t four[4];
-        ld_shared_v4(four, slot(chunk, sender) + at * kWarpBytes);
+        if (!is_own) ld_shared_v4(four, first + at * kWarpBytes);
 #pragma unroll
         for (int index = 0; index < 4; ++index) {
-          acc[at / kRowVectors][at % kRowVectors * 4 + index] += __uint_as_float(four[index]);
+          const int which = at / kRowVectors, column = at % kRowVectors * 4 + index;
+          sums[which][column] += is_own ? acc[which][column] : __uint_as_float(four[index]);
         }
       }
+    }
+#pragma unroll
+    for (int at = 0; at < Config::kMatrices * Config::kChunkColumns; ++at) {
+      const int which = at / Config::kChunkColumns, column = at % Config::kChunkColumns;
+      acc[which][column] = sums[which][column];
     }
   }
 

@@ -60,9 +60,6 @@ DEVICE Tmem<Config> allocate_tmem(Smem<Config> smem, int warp) {
   tcgen05_fence_before_thread_sync();
   bar_sync<(kEpilogueWarps + 1) * kWarpSize>(1);
   tcgen05_fence_after_thread_sync();
-  // The next launch may start only now. If it took the columns first, it would hold them while it
-  // waits for us.
-  griddepcontrol_launch_dependents();
   return {ld_shared_u32(smem.tmem_base())};
 }
 
@@ -96,7 +93,9 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     run_gather_warp(table, smem);
   } else {
     const Tmem<Config> tmem = allocate_tmem(smem, warp);
-    griddepcontrol_wait();
+    // The next launch may start only now. If it took the columns first, it would hold them while it
+    // waits for us.
+    pdl_wait_and_trigger();
     if (warp == kMmaWarp) {
       if (Cta<Config>::rank_in_pair() == 0) run_mma_warp(table, smem, tmem);
     } else {

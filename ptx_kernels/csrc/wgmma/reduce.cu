@@ -39,7 +39,7 @@ DEVICE void reduce_unit(const Params& params, uint32_t unit) {
   Tile tile;
   Tiling{.block_m = uint32_t(params.block_m), .block_n = uint32_t(params.block_n), .m_step = 1}
       .place_in_group(stream_k.first_tile + index, params.group, params.group.count > 1, tile);
-  griddepcontrol_wait();
+  pdl_wait_and_trigger();
 
   const WarpEpilogue<Config> epilogue(params.group, params.fp8_scales, tile, row_warp);
   float2 scales[kPanelsAtOnce];
@@ -71,7 +71,6 @@ DEVICE void reduce_unit(const Params& params, uint32_t unit) {
 
 extern "C" __global__ void __launch_bounds__(Config::kWarps* kWarpSize, 1)
     reduce(const __grid_constant__ Params params) {
-  griddepcontrol_launch_dependents();
   const uint32_t per_warp = ceil_div(params.block_m, kPanelsAtOnce * kPanelTokens);
   const uint32_t units = params.stream_k.tiles * params.block_n * Config::kMatrices / 16 * per_warp;
 #pragma unroll 1

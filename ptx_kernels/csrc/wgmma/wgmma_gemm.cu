@@ -43,6 +43,19 @@ struct Options : ProblemOptions {
 using Config = WgmmaConfig<Options>;
 using Params = Config::Params;
 
+// A kernel with a prepass lets no launch start early, not even its own reduce.cu. The next call
+// probably has a prepass too, whose CTAs would crowd onto the few idle SMs and run slower there.
+// But what follows the experts of a long prompt has CTAs for every SM.
+DEVICE void wait_for_previous_launch() {
+  constexpr bool kManyTokens =
+      Config::kGathered || (Config::kFp8 && Config::kForm == Form::experts);
+  if constexpr (!Config::kPrepass || kManyTokens) {
+    pdl_wait_and_trigger();
+  } else {
+    griddepcontrol_wait();
+  }
+}
+
 // A template, so that only the chosen reader is compiled.
 template <typename Config>
 DEVICE auto weight_reader(const WeightRows<Config>& rows, int k,
@@ -70,7 +83,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
     if (Config::kTilesKnownEarly && is_first) {
       // An FP8 kernel seldom finds room beside its prepass, so it starts too late for this.
       if constexpr (!Config::kFp8) prefetch_weights<Config>(group, work);
-      griddepcontrol_wait();
+      wait_for_previous_launch();
     }
     const WarpEpilogue<Config> epilogue(group, record.fp8_scales, work, row_warp);
     auto scales = load_token_scales(epilogue, smem);
@@ -128,17 +141,11 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   extern __shared__ __align__(1024) uint8_t smem_buffer[];
   const Smem<Config> smem{uniform(smem_address(smem_buffer))};
   const int warp = warp_index();
-  // A kernel with a prepass lets no launch start early, not even its own reduce.cu. The next call
-  // probably has a prepass too, whose CTAs would crowd onto the few idle SMs and run slower there.
-  // But what follows the experts of a long prompt has CTAs for every SM.
-  constexpr bool kManyTokens =
-      Config::kGathered || (Config::kFp8 && Config::kForm == Form::experts);
-  if constexpr (!Config::kPrepass || kManyTokens) griddepcontrol_launch_dependents();
   set_up(params, smem, warp);
   const SplitK<Config> split_k(params, smem);
   split_k.begin();
   // Otherwise each warp that reads global memory waits once it has found its first tile.
-  if constexpr (!Config::kTilesKnownEarly) griddepcontrol_wait();
+  if constexpr (!Config::kTilesKnownEarly) wait_for_previous_launch();
 
   if (warp < Config::kConsumerWarps) {
     if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_inc<Config::kConsumerRegisters>();

@@ -120,7 +120,9 @@ def wait_for_earlier_grids(op):
 @instruction("griddepcontrol.launch_dependents")
 def let_the_next_grid_start(op):
     def run(warp, lanes):
-        warp.cluster.grid.memory.footprint.triggers_before_waiting |= warp.runs_early
+        if warp.runs_early:
+            warp.cluster.grid.memory.footprint.triggers_before_waiting = True
+            warp.cluster.report(Rule.EARLY_TRIGGER, "it triggers before griddepcontrol.wait")
 
     return run
 
