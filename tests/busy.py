@@ -9,30 +9,33 @@ import functools
 
 import torch
 
+import hybrid_fp4 as fp4
 from hybrid_fp4.core.checking.cases import cases_for
 from tests.gathered import gathered_and_copied, gathering_cases
 from tests.helpers import assert_right, captured
 
 _CALLS_PER_GRAPH = 20
-_STREAMS = 2
 # Multiples of every tile and every block of K, so that a larger case needs no other binary.
 _MORE_N, _MORE_K = 6144, 6144
 
 
 @functools.cache
 def _neighbours():
+    """Each graph with its stream, and the tensors that the graphs read."""
     x = torch.randn(1100, 8192, device="cuda", dtype=torch.bfloat16)
 
-    def work():
-        return x.float().softmax(-1).T.contiguous(), x.sort(-1)
-
-    work()
-    return [(captured(work)[0], torch.cuda.Stream()) for _ in range(_STREAMS)]
+    floats = x.float()
+    neighbours = []
+    for work in (lambda: floats.T.contiguous(), lambda: fp4.quantize(x)):
+        work()
+        graph, _ = captured(lambda work=work: [work() for _ in range(_CALLS_PER_GRAPH)])
+        neighbours.append((graph, torch.cuda.Stream()))
+    return neighbours, (x, floats)
 
 
 def changed_results(call, outs, calls):
     """How many of `calls` calls write other bits into `outs` than a call on an idle GPU does."""
-    neighbours = _neighbours()
+    neighbours, _ = _neighbours()
     call()
     wanted = [out.clone() for out in outs]
     changed = torch.zeros((), dtype=torch.int64, device="cuda")
@@ -62,7 +65,9 @@ def large_cases(kernel, target):
     tokens = getattr(kernel, "tile", kernel).block_m
     for case in [*cases_for(kernel, target), *gathering_cases(kernel, target)]:
         shapes = tuple(
-            (m if case.ends else min(m, tokens), n + _MORE_N, k + _MORE_K)
+            (m, n + _MORE_N // 4, k + _MORE_K)
+            if case.ends
+            else (min(m, tokens), n + _MORE_N, k + _MORE_K)
             for m, n, k in case.problem.shapes
         )
         problem = case.problem._replace(shapes=shapes)

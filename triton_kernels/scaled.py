@@ -14,6 +14,7 @@ from hybrid_fp4.triton_kernels import record
 from hybrid_fp4.triton_kernels.epilogue import store_tile
 from hybrid_fp4.triton_kernels.tiles import (
     Tile,
+    fence_before_first_tma,
     find_tile,
     k_steps,
     row_bytes,
@@ -42,6 +43,7 @@ def scaled_gemm(
     begin, end = k_steps(tile, k, spec)
 
     if spec.use_tma:
+        fence_before_first_tma()
         acc = tl.zeros((spec.block_n, spec.block_m), tl.float32)
         up = tl.zeros((spec.block_n, spec.block_m), tl.float32)
         for step in range(begin, end):

@@ -57,6 +57,17 @@ def tile_at(group: tl.tensor, index: tl.tensor, n_tiles: tl.tensor, spec: tl.con
 
 
 @triton.jit
+def fence_before_first_tma() -> None:
+    """On tcgen05, Triton's prologue reads the address of tensor memory from shared memory, and its
+    first TMA load overwrites that word with no proxy fence between. See `csrc/common/pipeline.cuh`.
+    """
+    tl.inline_asm_elementwise(
+        "fence.proxy.async.shared::cta; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+    )
+    tl.debug_barrier()
+
+
+@triton.jit
 def k_steps(tile: Tile, k: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """This program's run of main-loop steps. The programs of a tile are adjacent."""
     steps = tl.where(tile.has_weights, tl.cdiv(k, spec.block_k), 0)

@@ -205,8 +205,14 @@ MUTANTS = {
     ),
     "wgmma: a stage released under its loads": (
         _ON_WGMMA_RING,
-        drop("fence.proxy.async"),
+        # The MMAs then prove nothing about the loads, since their weights no longer come from them.
+        substitute(r"(wgmma.mma_async[^}]*\}, )\{[^}]*\}", r"\1{0, 0, 0, 0}"),
         Rule.UNFENCED_REFILL,
+    ),
+    "wgmma: a stage released under its MMAs": (
+        _ON_WGMMA_RING,
+        substitute(r"wgmma.wait_group.sync.aligned 1;", "wgmma.wait_group.sync.aligned 2;"),
+        Rule.IN_USE,
     ),
     "wgmma: no cluster barrier": (_ON_WGMMA, drop("barrier.cluster"), Rule.MISSING_WAIT),
     "wgmma: sums not sent": (_ON_WGMMA, drop("st.async"), Rule.DEADLOCK),

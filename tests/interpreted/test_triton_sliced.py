@@ -32,7 +32,7 @@ def check(kernel, case, target, groups):
         ("sm_80", "sliced_128x128", experts(20, 66, 80, [3, 20], gate=CLAMPED, **EVERYTHING)),
         ("sm_89", "sliced_128x128_fp8", experts(9, 136, 80, [0, 7], a_format="fp16", bias=True)),
         ("sm_100", "sliced_128x128", dense(130, 136, 272, a_format="fp16", out_format="fp32")),
-        ("sm_120", "sliced_128x128", dense(9, 67, 112, gate="gelu", a_format="bf16")),
+        ("sm_120", "sliced_128x128", dense(9, 67, 176, gate="gelu", a_format="bf16")),
     ],
     ids=str,
 )

@@ -13,6 +13,7 @@ import numpy as np
 from tests.ptxsim.faults import Fault, Rule, require
 from tests.ptxsim.lanes import ALL, WARP_SIZE
 from tests.ptxsim.parser import Entry, Register
+from tests.ptxsim.shared_loads import following_loads
 
 RESERVED_SHARED_BYTES = 1024
 RANK_SHIFT = 24
@@ -68,6 +69,7 @@ class Instruction:
         self.operands = statement.operands
         self.members = None
         self.target = None
+        self.source_slots, self.result_slots = set(), set()
         self.scope = statement.scope
         self._kernel = kernel
         words = statement.opcode[len(name) :].split(".")[1:]
@@ -116,6 +118,7 @@ class Instruction:
             return lambda warp: ~positive(warp)
         register = self.scope.find(operand)
         if isinstance(register, Register):
+            self.source_slots.add(register.slot)
             return _register_reader(register, dtype)
         if operand[0] == "%":
             require(operand in SPECIAL_REGISTERS, Rule.UNKNOWN, operand)
@@ -156,6 +159,7 @@ class Instruction:
         register = self.scope.find(operand)
         require(isinstance(register, Register), Rule.UNKNOWN, f"{operand} is no register")
         slot = register.slot
+        self.result_slots.add(slot)
 
         def write(warp, lanes, values):
             if lanes is not ALL:
@@ -245,6 +249,7 @@ class Kernel:
         self.parameter_offsets, self.parameter_bytes = _lay_out(entry.parameters, 0)
         dynamic_last = sorted(entry.shared, key=lambda variable: not variable.size)
         self.shared_offsets, self.static_shared_end = _lay_out(dynamic_last, RESERVED_SHARED_BYTES)
+        self._has_wgmma = "wgmma.mma_async" in ptx
         self.steps = [self._decode(statement) for statement in entry.statements]
         self.steps.append(Step(None, None, None, EXIT, "the end of the kernel"))
         # Compilers do read registers that they never wrote, so these only poison: each is a NaN.
@@ -265,6 +270,8 @@ class Kernel:
             op = Instruction(statement, name, self)
             run = decoder(op)
             require(not op.qualifiers, Rule.UNKNOWN, f"the qualifiers {op.qualifiers}")
+            if run and self._has_wgmma:
+                run = following_loads(run, tuple(op.source_slots), tuple(op.result_slots))
             guard = statement.guard and op.source(statement.guard, "pred")
         except Fault as fault:
             fault.add_note(statement.text)

@@ -13,6 +13,7 @@ from tests.ptxsim.faults import Fault, Rule, require
 from tests.ptxsim.lanes import ALL, bits_of, lanes_of
 from tests.ptxsim.memory import GlobalMemory, SharedMemory
 from tests.ptxsim.ordering import PAST, TIME_BITS, Agent, generic_proxy_flags, join, new_clock
+from tests.ptxsim.shared_loads import SharedLoads
 from tests.ptxsim.tensor_memory import TensorMemory
 
 
@@ -95,6 +96,7 @@ class Warp:
         self.collected_a = None
         """The operand A that the last tcgen05.mma left in the tensor core's collector."""
         self.queues = {}
+        self.shared_loads = SharedLoads(self)
 
     def queue(self, name):
         """The agent for one kind of this warp's asynchronous work."""
@@ -110,9 +112,9 @@ class Warp:
         """Whether, for all that this warp knows, the launch before may still be running."""
         return self.cluster.grid.use_pdl and not self.knows(self.cluster.earlier_grids.now)
 
-    def learn(self, stamp):
+    def learn(self, stamp, row=PAST):
         agent = stamp >> TIME_BITS
-        self.clock[PAST, agent] = max(self.clock[PAST, agent], stamp)
+        self.clock[row, agent] = max(self.clock[row, agent], stamp)
 
     def release(self):
         """The clock to hand to others. What this warp does from now on is not in it."""

@@ -7,13 +7,15 @@ from hybrid_fp4.triton_kernels import record
 from hybrid_fp4.triton_kernels.e2m1 import GAIN
 from hybrid_fp4.triton_kernels.epilogue import store_tile
 from hybrid_fp4.triton_kernels.sliced.prepass import operand_type
-from hybrid_fp4.triton_kernels.tiles import Tile, tile_at
+from hybrid_fp4.triton_kernels.tiles import Tile, fence_before_first_tma, tile_at
 
 
 @triton.jit
 def sliced_gemm(
     call: tl.tuple, spec: tl.constexpr, tokens: tl.tensor_descriptor, weights: tl.tensor_descriptor
 ) -> None:
+    if spec.use_tma:
+        fence_before_first_tma()
     if spec.flatten:
         tiles = record.size(call, "tile_end", spec)
         for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):

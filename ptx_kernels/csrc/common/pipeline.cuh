@@ -8,8 +8,8 @@
 //
 //   Last user of the buffer    Next user           What makes it safe
 //   a warp, generic proxy      TMA or an MMA       hand_over: a proxy fence, then the arrival
-//   wgmma                      TMA or cp.async     wgmma_wait, then hand_over
-//   tcgen05.mma, tcgen05.cp    TMA or a warp       hand_over_after_mmas: the tensor core arrives
+//   wgmma                      TMA or cp.async     hand_over_after_wgmma, after wgmma_wait
+//   tcgen05.mma, tcgen05.cp    TMA or a warp       hand_over_after_tcgen05: the tensor core arrives
 //   tcgen05.ld                 tcgen05.mma         hand_over_tmem, after tcgen05_wait_ld
 //   a TMA store                a warp              take_back_from_tma_store
 //   a TMA load                 anyone              its complete_tx, which includes the proxy fence
@@ -50,9 +50,16 @@ DEVICE void hand_over(uint32_t barrier, uint32_t lane = lane_index()) {
   mbarrier_arrive_as_warp(barrier, lane);
 }
 
+// The warp has waited for every wgmma of this stage, and all that it loaded from the stage went
+// into their operands. So those loads have finished too. They need no fence, which would slow the
+// main loop by about a fifth.
+DEVICE void hand_over_after_wgmma(uint32_t barrier, uint32_t lane) {
+  mbarrier_arrive_as_warp(barrier, lane);
+}
+
 // Called by the thread that issued the tcgen05 copies and MMAs, which may still be running.
 template <int kCtaGroup>
-DEVICE void hand_over_after_mmas(uint32_t barrier) {
+DEVICE void hand_over_after_tcgen05(uint32_t barrier) {
   tcgen05_commit<kCtaGroup>(barrier);
 }
 

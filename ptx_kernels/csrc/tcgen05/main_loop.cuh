@@ -82,9 +82,9 @@ DEVICE void run_mma_warp(const typename Config::Table& table, Smem<Config> smem,
       if (elect_one_sync()) {
         copy_scales(smem.stage(pipeline.stage), tmem);
         multiply_stage(smem.stage(pipeline.stage), tmem, round, tile, k_block == tile.k_begin);
-        hand_over_after_mmas<Config::kCtaGroup>(smem.empty(pipeline.stage));
+        hand_over_after_tcgen05<Config::kCtaGroup>(smem.empty(pipeline.stage));
         if (k_block + 1 == tile.k_end) {
-          hand_over_after_mmas<Config::kCtaGroup>(smem.tmem_full(round));
+          hand_over_after_tcgen05<Config::kCtaGroup>(smem.tmem_full(round));
         }
       }
       __syncwarp();

@@ -80,7 +80,7 @@ class MainLoop {
         weights.load(smem_.stage(pipeline_.stage), k_block, group * kPerGroup);
         // This frees the fragments of the oldest group.
         wgmma_wait<kInFlight - 1>();
-        if (group == kInFlight - 1 && previous_empty) hand_over(previous_empty, lane_);
+        if (group == kInFlight - 1 && previous_empty) hand_over_after_wgmma(previous_empty, lane_);
 #pragma unroll
         for (int index = 0; index < kPerGroup; ++index) {
           Fragment& fragment = fragments_[group % kInFlight][index];
@@ -93,7 +93,7 @@ class MainLoop {
       pipeline_.advance(stages_, Config::kKWarpgroups);
     }
     wgmma_wait<0>();
-    if (previous_empty) hand_over(previous_empty, lane_);
+    if (previous_empty) hand_over_after_wgmma(previous_empty, lane_);
     pin_registers(acc);
   }
 

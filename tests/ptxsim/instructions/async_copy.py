@@ -34,6 +34,7 @@ def wait_group(queue_name, allowed):
         def finish():
             if newest > queue.number << TIME_BITS:
                 warp.learn(newest)
+            warp.shared_loads.finish_wgmmas()
 
         return Wait(lambda: queue not in pending or pending[queue][0].stamp > newest, finish)
 

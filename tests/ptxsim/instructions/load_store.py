@@ -27,7 +27,7 @@ def read(warp, space, cells):
         return parameters[cells]
     values = np.empty(cells.shape, np.uint8)
     for shared, rows, offsets in _by_block(warp, space, cells):
-        shared.note_read(offsets, warp.clock, warp.agent.now)
+        shared.note_read(offsets, warp.clock, warp.shared_loads.start())
         values[rows] = shared.data[offsets]
     return values
 

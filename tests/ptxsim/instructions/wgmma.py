@@ -43,6 +43,9 @@ def multiply(op):
     known = shape and plain and kind in ("f16", "bf16", "e4m3") and op.types == ["f32", kind, kind]
     require(known, Rule.UNKNOWN, "only K-major operands with fp32 sums are modelled")
     sums = [(op.source(register, "f32"), op.destination(register, "f32")) for register in d]
+    # Following loads through the accumulators would be slow, and prove nothing more.
+    op.source_slots.clear()
+    op.result_slots.clear()
     in_registers = isinstance(a, list)
     a = [op.source(register, "b32") for register in a] if in_registers else op.scalar(a, "b64")
     b, accumulates = op.scalar(b, "b64"), op.scalar(accumulates, "pred")
@@ -54,6 +57,7 @@ def multiply(op):
 
     def run(warp, lanes):
         if in_registers:
+            warp.shared_loads.feed_wgmma(warp.queue(_QUEUE).now)
             left = left_operand(np.array([read(warp) for read in a]), kind)
         else:
             cells = wgmma_descriptor(a(warp, 0)).k_major(64, 32).reshape(4, 16, 32)
