@@ -8,7 +8,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.reference import ReferenceKernel
 from hybrid_fp4.core.target import Target, missing_gpu
 from hybrid_fp4.dispatch.ranking import rank
-from hybrid_fp4.ptx_kernels import direct
+from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
 from hybrid_fp4.triton_kernels import kernels as triton_kernels

@@ -16,6 +16,7 @@ _NO_PARAMETERS = Array((0.0,), _ACTIVATION_PARAMETERS)
 _LISTED_IN_PARAMS = 8
 _UPLOAD_BYTES = 31 * 1024  # A kernel's parameters may take 32,764 bytes.
 _UPLOAD_THREADS = 64
+_WIDEST_OUTPUT = 1 << 29  # TMA counts the bytes of a row with 31 bits.
 
 
 def table_capacity(problem: Problem) -> int:
@@ -35,6 +36,12 @@ def problem_defines(problem: Problem) -> dict[str, int | str]:
         "A_ROW_SCALES": int(problem.a_row_scales),
         "TABLE_CAPACITY": table_capacity(problem),
     }
+
+
+def has_wide_stores(problem: Problem) -> bool:
+    """Whether every output row is whole 16 bytes of 16-bit values."""
+    aligned = all(n % 8 == 0 and n <= _WIDEST_OUTPUT for _, n, _ in problem.shapes)
+    return aligned and problem.epilogue.out_format != "fp32"
 
 
 def group_struct(problem: Problem, group: int) -> Struct:

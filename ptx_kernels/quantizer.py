@@ -37,14 +37,14 @@ def quantize(
     return result
 
 
-def describe_rows(x_format: str, shape: Sequence[int], fits_scale: bool, target: Target) -> Program:
+def describe_rows(x_format: str, shape: Sequence[int], is_dynamic: bool, target: Target) -> Program:
     """With a global scale per row."""
     count, rows, k = (1, *shape)[-3:]
     # Many rows want more loads in flight for each thread, and a few want the shortest path.
     thread_blocks = _THREAD_BLOCKS if count * rows > target.sms else 1
     defines = (
         ("X_FORMAT", x_format),
-        ("FITS_GLOBAL_SCALE", int(fits_scale)),
+        ("DYNAMIC_SCALE", int(is_dynamic)),
         ("THREAD_BLOCKS", _THREAD_BLOCKS),
     )
     launch = Launch(
@@ -57,7 +57,7 @@ def describe_rows(x_format: str, shape: Sequence[int], fits_scale: bool, target:
     return Program((launch,))
 
 
-def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Target) -> Program:
+def describe(x_format: str, shape: Sequence[int], is_dynamic: bool, target: Target) -> Program:
     """With one global scale per matrix."""
     count, rows, k = (1, *shape)[-3:]
     parts = min(ceil_div(rows * k, _FEWEST_PART_VALUES), ceil_div(target.sms, count))
@@ -65,7 +65,7 @@ def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Targ
     use_pdl = target.has_dependent_launch
     defines = (
         ("X_FORMAT", x_format),
-        ("FITS_GLOBAL_SCALE", int(fits_scale)),
+        ("DYNAMIC_SCALE", int(is_dynamic)),
         ("TILE_BLOCKS", _TILE_BLOCKS),
         ("TILE_RUNS", _TILE_RUNS),
     )
@@ -77,7 +77,7 @@ def describe(x_format: str, shape: Sequence[int], fits_scale: bool, target: Targ
         params=call,
         use_pdl=use_pdl,
     )
-    if not fits_scale:
+    if not is_dynamic:
         return Program((tiles,))
     source = Source("quantize/find_maxima.cu", defines[:1])
     maxima = Launch(source, count * parts, _PART_THREADS, call, use_pdl=use_pdl)

@@ -10,7 +10,9 @@ import hybrid_fp4 as fp4
 from hybrid_fp4.core import routing as reference_routing
 from hybrid_fp4.core.checking.cases import cases_for, listed, run_case
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.ptx_kernels import base, direct, routing
+from hybrid_fp4.ptx_kernels import base, routing
+from hybrid_fp4.ptx_kernels.direct import kernel as direct
+from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime import driver
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from tests.helpers import assert_same_bits, awkward_floats
@@ -46,7 +48,7 @@ def older(request):
 def test_direct_products(older):
     """Each case on one of the widest tiles, since only those take dual products."""
     target, loaded = older
-    kernels = [kernel for kernel in direct.KERNELS if kernel.weight_rows == 64]
+    kernels = [kernel for kernel in direct.KERNELS if kernel.tile.weight_rows == 64]
     cases = [*cases_for(kernels[0], target), listed(*[(3, 40, 96)] * 9, a_format="bf16")]
     for index, case in enumerate(cases):
         kernel = kernels[index % len(kernels)]
@@ -57,7 +59,7 @@ def test_direct_products(older):
 @pytest.mark.parametrize("a_format", ["fp16", "bf16"])
 def test_every_weight_is_exact(older, a_format):
     def multiply(problem, groups):
-        direct.DirectKernel(16, 32, 4).load(problem, older[0], DEVICE)(groups)
+        direct.DirectKernel(TileConfig(16, 32, 4)).load(problem, older[0], DEVICE)(groups)
 
     assert_every_weight_is_exact(multiply, a_format, DEVICE)
 

@@ -1,4 +1,4 @@
-"""What `allow_fp8` rounds the operands to. `csrc/wgmma/fp8.cuh` does the same on the GPU.
+"""What `allow_fp8` rounds the operands to. `csrc/dequantize/fp8.cuh` does the same on the GPU.
 
 Each row is divided by a power of two, rounded to e4m3, and multiplied again. The power follows
 from the row's own values, so the result does not depend on the other rows, or on how a factor of

@@ -15,6 +15,8 @@ from hybrid_fp4.core.formats import BLOCK
 ATOM_ROWS = 128
 ATOM_COLUMNS = 4
 ATOM_K = ATOM_COLUMNS * BLOCK
+COMB_ROWS = 32
+"""A comb is 32 rows whose scales are adjacent in an atom: four runs of 8, which lie 32 apart."""
 ATOM_BYTES = ATOM_ROWS * ATOM_COLUMNS
 SCALE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 

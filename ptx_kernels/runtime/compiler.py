@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.metadata
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ def compile_source(source: Source, capability: int) -> Compiled:
         *(f"-D{name}={value}" for name, value in source.defines),
     ]
     text = (_CSRC / source.file).read_text() + _assertions(source)
-    key = json.dumps([text, _headers(), options, nvrtc_version()])
+    key = json.dumps([text, _included_by(text), options, nvrtc_version()])
     try:
         entry = disk_cache.cached(key, lambda: _run_nvrtc(source.file, text, options))
     except UnsupportedError as error:
@@ -96,6 +97,18 @@ def _headers() -> dict[str, str]:
     files = sorted(_CSRC.rglob("*.cuh"))
     headers = {path.relative_to(_CSRC).as_posix(): path.read_text() for path in files}
     return headers | {"register_lists.h": register_lists.header()}
+
+
+def _included_by(text: str) -> dict[str, str]:
+    """So that editing one family's header does not make the others compile again."""
+    included: dict[str, str] = {}
+    unread = [text]
+    while unread:
+        for name in re.findall(r'^#include "(.+)"', unread.pop(), re.MULTILINE):
+            if name not in included:
+                included[name] = _headers()[name]
+                unread.append(included[name])
+    return included
 
 
 def _assertions(source: Source) -> str:

@@ -42,10 +42,12 @@ class WgmmaKernel(PtxKernel):
             return reason
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason
-        if problem.a_gathered and not self.tile.has_prepass(problem):
-            return "only tokens from the prepass are gathered"
-        if problem.a_gathered and launches.prepass_bytes(problem, self.tile, 0) > 1 << 32:
-            return "a gather reaches only 4 GiB of tokens"
+        if problem.a_gathered:
+            prepass = self.tile.prepass(problem)
+            if prepass is None:
+                return "only tokens from the prepass are gathered"
+            if prepass.token_bytes(problem, 0) > 1 << 32:
+                return "a gather reaches only 4 GiB of tokens"
         if problem.a_gathered and self.tile.route == "permuted":
             return "the tile leaves no registers for a gather"
         if problem.form == "experts" and self.tile[:2] == (96, 256):

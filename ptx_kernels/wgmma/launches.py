@@ -1,55 +1,37 @@
-"""The launches of one wgmma product: the prepass, the GEMM, and stream-K's reduction."""
+"""The launches of one wgmma GEMM: the prepass, the GEMM, and stream-K's reduction."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from hybrid_fp4.core.arithmetic import ceil_div, round_up
+from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.core.words import Word, operand, scratch
-from hybrid_fp4.ptx_kernels.groups import (
-    ProgramBuilder,
-    group_struct,
-    problem_defines,
-    table_capacity,
-)
+from hybrid_fp4.core.words import Word, operand
+from hybrid_fp4.ptx_kernels import prepass
+from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, has_wide_stores, problem_defines
+from hybrid_fp4.ptx_kernels.prepass import GroupInputs
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap
-from hybrid_fp4.ptx_kernels.wgmma.stream_k import StreamK, stream_last_wave
-from hybrid_fp4.ptx_kernels.wgmma.tile import WARPGROUP_ROWS, TileConfig, has_wide_stores
-
-_PERMUTED_K = 128
-_SPAN_VALUES = 1024
-_COMB_ROWS = 32
-_PREPASS_WARPS = 4
-_NO_FP8_SCALES = Struct(tokens=scratch(), weights=scratch())
-
-
-class _Buffers(NamedTuple):
-    """One group's arguments, and what the prepass leaves for it."""
-
-    position: int
-    group: Struct
-    tokens: Word
-    fp8_scales: Struct
+from hybrid_fp4.ptx_kernels.stream_k import StreamK, describe_reduce, stream_last_wave
+from hybrid_fp4.ptx_kernels.wgmma.tile import WARPGROUP_ROWS, WIDTH_STEP, TileConfig
 
 
 def describe(
     problem: Problem, target: Target, tile: TileConfig, split: int, streams: bool
 ) -> Program:
     builder = ProgramBuilder(problem)
-    groups = [_reserve(problem, tile, builder, index) for index in _longest_first(problem, tile)]
-    launches = [_prepass(problem, tile, builder, groups)] if tile.has_prepass(problem) else []
+    conversion = tile.prepass(problem)
+    order = _longest_first(problem, tile)
+    groups = [prepass.reserve(conversion, problem, builder, index) for index in order]
+    launches = (
+        [prepass.describe(conversion, problem, target, builder, groups)] if conversion else []
+    )
 
     schedule = Schedule(tile.block_m, tile.block_n(problem))
     staging_tokens = tile.staging_tokens(problem, target)
     records, tiles = [], 0
-    for buffers in groups:
-        tiles += schedule.tiles(problem, buffers.position)
-        records.append(_record(problem, tile, buffers, staging_tokens, tiles))
+    for inputs in groups:
+        tiles += schedule.tiles(problem, inputs.position)
+        records.append(_record(problem, tile, inputs, staging_tokens, tiles))
 
     plan = StreamK()
     if streams:
@@ -61,7 +43,7 @@ def describe(
     memory = tile.memory(problem, target, split)
     persistent = split * tile.k_warpgroups == 1
     if persistent and problem.form == "experts":
-        # The kernel may lower its tiles, so that there are enough for more SMs.
+        # The kernel may pick a smaller block_m, which gives tiles for more SMs.
         tiles = schedule._replace(block_m=tile.heights(problem)[0]).tiles(problem, 0)
     gemm = Launch(
         _gemm_source(problem, target, tile),
@@ -80,7 +62,8 @@ def describe(
     )
     launches.append(gemm)
     if plan.workers:
-        launches.append(_reduce(problem, target, tile, groups[0], stream_k))
+        in_fp8 = tile.route == "fp8"
+        launches.append(describe_reduce(problem, target, schedule, groups[0], stream_k, in_fp8))
     return builder.finish(*launches)
 
 
@@ -89,33 +72,10 @@ def _longest_first(problem: Problem, tile: TileConfig) -> list[int]:
     return sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
 
 
-def _rows_of_a(problem: Problem, index: int) -> int:
-    """Of one matrix."""
-    return ceil_div(problem.shapes[index][0], problem.a_picks or 1)
-
-
-def prepass_bytes(problem: Problem, tile: TileConfig, index: int) -> int:
-    """Of one group's tokens."""
-    row_bytes = round_up(problem.shapes[index][2], _PERMUTED_K) * tile.token_bytes
-    return problem.batches * _rows_of_a(problem, index) * row_bytes
-
-
-def _reserve(problem: Problem, tile: TileConfig, builder: ProgramBuilder, index: int) -> _Buffers:
-    reserve = builder.scratch.reserve
-    tokens, fp8_scales = operand(index, Field.A_DATA), _NO_FP8_SCALES
-    if tile.has_prepass(problem):
-        tokens = reserve(prepass_bytes(problem, tile, index))
-    if tile.route == "fp8":
-        rows = problem.batches * _rows_of_a(problem, index)
-        weight_rows = (1 + problem.dual) * problem.count * problem.shapes[index][1]
-        fp8_scales = Struct(tokens=reserve(rows * 4), weights=reserve(weight_rows * 4))
-    return _Buffers(index, group_struct(problem, index), tokens, fp8_scales)
-
-
 def _record(
-    problem: Problem, tile: TileConfig, buffers: _Buffers, staging_tokens: int, work_end: int
+    problem: Problem, tile: TileConfig, inputs: GroupInputs, staging_tokens: int, work_end: int
 ) -> Struct:
-    index = buffers.position
+    index = inputs.position
     m, n, k = problem.shapes[index]
     # In natural order a warp reads the same 16 bytes of 8 rows, so only a swizzle avoids conflicts.
     box, swizzled = (
@@ -129,30 +89,30 @@ def _record(
     ]
     a_box_rows = tile.a_box_rows(problem, m)
     if not problem.a_gathered:
-        maps.append(_token_map(problem, tile, buffers, a_box_rows))
+        maps.append(_token_map(problem, tile, inputs, a_box_rows))
     if staging_tokens:
         out, out_bytes = operand(index, Field.OUT), WARPGROUP_ROWS // (1 + problem.dual) * 2
         maps.append(_row_windows(out, problem.batches * m, n * 2, staging_tokens, out_bytes))
     return Struct(
         maps=Array(maps),
-        group=buffers.group,
-        fp8_scales=buffers.fp8_scales,
-        tokens=buffers.tokens,
+        group=inputs.group,
+        fp8_scales=inputs.fp8_scales,
+        tokens=inputs.tokens,
         a_box_rows=a_box_rows,
         work_end=work_end,
     )
 
 
-def _token_map(problem: Problem, tile: TileConfig, buffers: _Buffers, box_rows: int) -> TensorMap:
-    m, _, k = problem.shapes[buffers.position]
+def _token_map(problem: Problem, tile: TileConfig, inputs: GroupInputs, box_rows: int) -> TensorMap:
+    m, _, k = problem.shapes[inputs.position]
     matrix_rows, row_bytes, box_bytes = m, k * 2, 128
-    if tile.has_prepass(problem):
-        row_bytes = round_up(k, _PERMUTED_K) * tile.token_bytes
+    if conversion := tile.prepass(problem):
+        row_bytes = conversion.row_bytes(k)
     elif problem.a_format == "fp4":
         matrix_rows += problem.a_row_gap
         row_bytes, box_bytes = k // 2, tile.block_k(problem) // 2
     dims, strides = (row_bytes, m, problem.batches), (row_bytes, matrix_rows * row_bytes)
-    return TensorMap(buffers.tokens, dims, strides, (box_bytes, box_rows, 1), box_bytes)
+    return TensorMap(inputs.tokens, dims, strides, (box_bytes, box_rows, 1), box_bytes)
 
 
 def _row_windows(base: Word, rows: int, row_bytes: int, box_rows: int, box_bytes: int) -> TensorMap:
@@ -173,6 +133,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "BLOCK_M": tile.block_m,
         "BLOCK_K": tile.block_k(problem),
         "NARROWEST_MMA": tile.widths(problem)[0],
+        "WIDTH_STEP": WIDTH_STEP,
         "LOWEST_M": tile.heights(problem)[0],
         "ROW_WARPGROUPS": tile.row_warpgroups,
         "K_WARPGROUPS": tile.k_warpgroups,
@@ -195,63 +156,3 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "CONSUMER_REGISTERS": registers.consumer,
     }
     return Source("wgmma/wgmma_gemm.cu", tuple(defines.items()))
-
-
-def _prepass(
-    problem: Problem, tile: TileConfig, builder: ProgramBuilder, groups: Sequence[_Buffers]
-) -> Launch:
-    is_fp8 = tile.route == "fp8"
-    # For FP8, a CTA holds whole rows of every group.
-    most_spans = ceil_div(max(k for _, _, k in problem.shapes), _SPAN_VALUES)
-    warps = round_up(_PREPASS_WARPS, most_spans) if is_fp8 else _PREPASS_WARPS
-    records, ctas = [], 0
-    for buffers in groups:
-        m, n, k = problem.shapes[buffers.position]
-        rows = problem.batches * _rows_of_a(problem, buffers.position)
-        spans = most_spans if is_fp8 else ceil_div(k, _SPAN_VALUES)
-        combs = is_fp8 * (1 + problem.dual) * problem.count * round_up(n, ATOM_ROWS) // _COMB_ROWS
-        weight_ctas = ceil_div(combs * spans, warps)
-        ctas += weight_ctas + ceil_div(rows * spans, warps)
-        record = Struct(
-            group=buffers.group,
-            tokens=buffers.tokens,
-            fp8_scales=buffers.fp8_scales,
-            a_matrix_rows=m + problem.a_row_gap,
-            rows=rows,
-            spans=spans,
-            weight_ctas=weight_ctas,
-            combs=combs,
-            work_end=ctas,
-        )
-        records.append(record)
-    defines = (
-        ("READS_LAST", int(problem.form == "experts")),
-        ("A_FORMAT", problem.a_format),
-        ("TABLE_CAPACITY", table_capacity(problem)),
-        ("PERMUTED", int(tile.is_permuted(problem))),
-        ("FP8", int(is_fp8)),
-    )
-    source, table = Source("wgmma/prepass.cu", defines), builder.table(records)
-    # An SM must drain to move memory between L1 and smem, which would delay the GEMM.
-    return Launch(source, ctas, warps * 32, table, use_pdl=True, smem_carveout=100)
-
-
-def _reduce(
-    problem: Problem, target: Target, tile: TileConfig, buffers: _Buffers, stream_k: Struct
-) -> Launch:
-    """One large CTA for each SM, since small ones would crowd onto those that finish first."""
-    warps = 24 if problem.dual else 32  # A gate needs more than 64 registers.
-    defines = problem_defines(problem) | {
-        "FP8": int(tile.route == "fp8"),
-        "WIDE_STORES": int(has_wide_stores(problem)),
-        "WARPS": warps,
-    }
-    params = Struct(
-        group=buffers.group,
-        fp8_scales=buffers.fp8_scales,
-        stream_k=stream_k,
-        block_m=tile.block_m,
-        block_n=tile.block_n(problem),
-    )
-    source = Source("wgmma/reduce.cu", tuple(defines.items()))
-    return Launch(source, target.sms, warps * 32, params, use_pdl=True, smem_carveout=100)

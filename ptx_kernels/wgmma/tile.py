@@ -1,4 +1,4 @@
-"""One tile of the wgmma kernel, and how it shares out smem and registers. It is one binary."""
+"""One tile of the wgmma kernel, and how it shares out smem and registers."""
 
 import math
 from typing import Literal, NamedTuple
@@ -7,18 +7,19 @@ from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K, ATOM_ROWS
 from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels.groups import has_wide_stores
+from hybrid_fp4.ptx_kernels.prepass import Prepass
 
 WARPGROUP_ROWS = 64
 PANEL_TOKENS = 8
+WIDTH_STEP = 16
 
 _BARRIER_BYTES = 1024
-_FP8_TABLES_BYTES = 4096 + 2048  # Of the weights' values, and of the tokens' scales.
+_FP8_TABLES_BYTES = 4096 + 2048  # The weights' lookup table, and the tokens' scales.
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
-_WIDTH_STEP = 16
-_NARROWEST_MMA = 32  # Below it, dequantization is the only limit.
-_LOWEST_TILE = 64  # Below it, dequantization takes most of the time, and each tile repeats it.
-_WIDEST_OUTPUT = 1 << 29  # TMA counts the bytes of a row with 31 bits.
+_NARROWEST_MMA = 32  # A narrower MMA gains nothing, as dequantization sets the pace.
+_LOWEST_TILE = 64  # Lower tiles would spend most of their time repeating the dequantization.
 
 Route = Literal["plain", "fused", "permuted", "fp8"]
 """How tokens reach the MMAs.
@@ -43,13 +44,13 @@ class Registers(NamedTuple):
     """How many MMAs' weights a consumer has room for."""
     producer: int
     consumer: int
-    """For setmaxnreg, like `producer`. 0 if consumers have enough as they are."""
+    """`producer` and `consumer` go to setmaxnreg. 0 if the consumers need no more registers."""
 
 
 class TileConfig(NamedTuple):
     block_m: int
     weight_rows: int
-    """Over both matrices of a dual product."""
+    """In a dual GEMM, gate and up rows together."""
     route: Route = "plain"
 
     @property
@@ -77,39 +78,40 @@ class TileConfig(NamedTuple):
 
     @property
     def _commits_whole_stages(self) -> bool:
-        """Three warpgroups hide each other's dequantization, and FP8's four fragments fit."""
+        """One commit group for each stage needs all its fragments in registers, which only FP8
+        has room for, and three warpgroups to hide each other's dequantization."""
         return self.route == "fp8" and self.row_warpgroups == 3
 
     def block_k(self, problem: Problem) -> int:
-        """Only three stages of the widest tiles would fit at 128, with no staging buffer."""
+        """The widest tiles take 64. At 128 only three stages would fit, and no staging buffer."""
         return 64 if self.block_m > 192 and self.route == "plain" else 128
 
     def block_n(self, problem: Problem) -> int:
         return self.weight_rows // (1 + problem.dual)
 
     def widths(self, problem: Problem) -> range:
-        """Those of the MMAs, in tokens. Each has a main loop, and a tile runs the first that fits.
+        """The MMA N sizes that are compiled. A tile runs the main loop of the first that fits.
 
         Where warpgroups split K, ptxas would serialize the MMAs of several loops.
         """
         narrows = problem.form != "dense" and self.k_warpgroups == 1
         narrowest = min(self.block_m, _NARROWEST_MMA) if narrows else self.block_m
-        return range(narrowest, self.block_m + 1, _WIDTH_STEP)
+        return range(narrowest, self.block_m + 1, WIDTH_STEP)
 
     def heights(self, problem: Problem) -> range:
-        """With few experts, the kernel takes the lowest of these that needs no further wave."""
+        """With few experts, the kernel picks the smallest of these `block_m` that adds no wave."""
         lowers = problem.form == "experts" and self.k_warpgroups == 1
         lowest = min(self.block_m, _LOWEST_TILE) if lowers else self.block_m
-        return range(lowest, self.block_m + 1, _WIDTH_STEP)
+        return range(lowest, self.block_m + 1, WIDTH_STEP)
 
     def height(self, problem: Problem, m: int) -> int:
-        """Of all but the last of the tiles that cover `m` tokens, as `Tiling::place` cuts them."""
+        """The tokens in each tile but the last, when `Tiling::place` cuts up `m` of them."""
         even = ceil_div(m, ceil_div(m, self.block_m))
         narrows = len(self.widths(problem)) > 1
-        return round_up(even, _WIDTH_STEP) if narrows and m > self.block_m else even
+        return round_up(even, WIDTH_STEP) if narrows and m > self.block_m else even
 
     def a_box_rows(self, problem: Problem, m: int) -> int:
-        """Of one TMA load. Each has a fixed cost, so only wide tiles of experts take several."""
+        """The tokens of one TMA load. Loads have a fixed cost, so only large expert tiles split."""
         if problem.form != "experts":
             return self.height(problem, m)
         return _EXPERT_BOX_ROWS if self.block_m >= 128 else min(self.block_m, m)
@@ -119,8 +121,12 @@ class TileConfig(NamedTuple):
             return problem.a_format == "fp4" or problem.a_gathered
         return self.route != "fused"
 
+    def prepass(self, problem: Problem) -> Prepass | None:
+        in_fp8 = self.route == "fp8"
+        return Prepass(in_fp8, self.is_permuted(problem)) if self.has_prepass(problem) else None
+
     def is_permuted(self, problem: Problem) -> bool:
-        """A prepass permutes for free."""
+        """Whether K is permuted. Where a prepass runs anyway, that costs nothing."""
         return self.route != "plain" or (self.has_prepass(problem) and self.block_k(problem) == 128)
 
     def sfb_atom_rows(self, problem: Problem) -> int:
@@ -130,7 +136,7 @@ class TileConfig(NamedTuple):
 
     @property
     def token_bytes(self) -> int:
-        """Of one value, as the MMAs read it."""
+        """The size of one value of a token, as the MMAs read it."""
         return 1 if self.route == "fp8" else 2
 
     @property
@@ -152,7 +158,7 @@ class TileConfig(NamedTuple):
         return stages - stages % self.k_warpgroups
 
     def staging_tokens(self, problem: Problem, target: Target) -> int:
-        """Of one TMA store. 0 where a tile is so small that direct stores end sooner."""
+        """The tokens of one TMA store. 0 for a tile so small that direct stores end sooner."""
         if self.block_m < 64 or self.k_warpgroups > 1 or not has_wide_stores(problem):
             return 0
         whole, half = (
@@ -162,14 +168,14 @@ class TileConfig(NamedTuple):
         return self.block_m if whole >= min(half, 4) else self.block_m // 2
 
     def partial_bytes(self, problem: Problem, split: int) -> int:
-        """What a CTA receives when `split` CTAs share its tile."""
+        """The bytes of partial sums that a CTA receives when `split` CTAs share its tile."""
         panels = round_up(self.block_m // PANEL_TOKENS, split * self.k_warpgroups)
         if split * self.k_warpgroups == 2 and has_wide_stores(problem):
             panels //= 2
         return panels * PANEL_TOKENS * self.k_warpgroups * self.weight_rows * 4
 
     def memory(self, problem: Problem, target: Target, split: int) -> Memory:
-        """A buffer for partial sums lies over the stages if it would otherwise starve them."""
+        """Partial sums reuse the stages' memory if a buffer of their own would leave too few."""
         buffer = self.staging_tokens(problem, target) * self.block_n(problem) * 2
         if split * self.k_warpgroups > 1:
             buffer = self.partial_bytes(problem, split)
@@ -212,9 +218,3 @@ class TileConfig(NamedTuple):
         if self.block_m <= 96 and not self.is_permuted(problem):
             return 2, 2
         return fragments // 2, 2
-
-
-def has_wide_stores(problem: Problem) -> bool:
-    """Whether every output row is whole 16 bytes of 16-bit values."""
-    aligned = all(n % 8 == 0 and n <= _WIDEST_OUTPUT for _, n, _ in problem.shapes)
-    return aligned and problem.epilogue.out_format != "fp32"

@@ -11,7 +11,7 @@ from hybrid_fp4.core.estimates import (
 )
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels.wgmma.stream_k import stream_last_wave
+from hybrid_fp4.ptx_kernels.stream_k import stream_last_wave
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 
 BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 / 132}
@@ -37,7 +37,7 @@ def estimate(
     busy, after = makespan(runs, clusters), 0.0
     tiles = sum(number for number, _ in runs)
     if problem.form == "experts":
-        busy += _routing_time(problem, tile, parts, runs, clusters)
+        busy += _routing_time(problem, tile, parts, runs, clusters, busy)
     if parts > 1:
         # Such CTAs are not persistent, so each wave starts with an empty pipeline.
         busy += _TIMES.further_wave * ((tiles - 1) // clusters)
@@ -62,7 +62,7 @@ def estimate(
 
 
 def copy_time(problem: Problem, target: Target) -> float:
-    """Of writing the rows that a kernel needs in place of gathered tokens."""
+    """The time to write a copy of each token for each of its picks, which a gather saves."""
     traffic = traffic_of(problem)
     moved = 2 * traffic.a_values * (1 + _GATHERED_SHARE)
     if problem.a_format == "fp4":
@@ -72,13 +72,18 @@ def copy_time(problem: Problem, target: Target) -> float:
 
 
 def _routing_time(
-    problem: Problem, tile: TileConfig, parts: int, runs: list[tuple[int, float]], clusters: int
+    problem: Problem,
+    tile: TileConfig,
+    parts: int,
+    runs: list[tuple[int, float]],
+    clusters: int,
+    busy: float,
 ) -> float:
-    """What real offsets add, on average, to the makespan of the tiles that the host assumes."""
+    """What real offsets add, on average, to `busy`: the makespan of the tiles the host assumes."""
     tiles, times = sum(number for number, _ in runs), [time for _, time in runs]
     if tiles > clusters:
         # Their number is a guess, so a last wave that is just full may well overflow.
-        overflow = (makespan(runs, max(clusters - 1, 1)) - makespan(runs, clusters)) / 2
+        overflow = (makespan(runs, max(clusters - 1, 1)) - busy) / 2
         # The GPU does not sort these tiles, so some workers get more of the long ones.
         return overflow + _TIMES.unsorted * (max(times) - min(times))
     ((_, n, _),) = problem.shapes
@@ -98,7 +103,7 @@ def _latency_per_block(problem: Problem, target: Target, tile: TileConfig, split
 
 
 def _block_time(problem: Problem, tile: TileConfig, tokens: int, latency: float) -> float:
-    """For 128 of K: the longest of the tensor cores, the instruction issue and the loads."""
+    """The time for 128 values of K: that of the MMAs, the instruction issue or the loads."""
     width = next(width for width in tile.widths(problem) if width >= tokens)
     mma = _TIMES.mma_token * width
     if tile.route == "fp8":

@@ -8,19 +8,23 @@ from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.ptx_kernels.direct import DirectKernel
+from hybrid_fp4.ptx_kernels.direct.kernel import DirectKernel
+from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from tests.helpers import CODE_VALUES, assert_right, from_codes
 from tests.interpreted.running import run
 from tests.ptxsim import Device
 
 EVERY_INPUT = {"bias": True, "a_row_scales": True, "b_row_scales": True}
 _CASES = {
-    "packed": (DirectKernel(8, 32, 2), dense(9, 40, 288, 2, activation="relu2", **EVERY_INPUT)),
+    "packed": (
+        DirectKernel(TileConfig(8, 32, 2)),
+        dense(9, 40, 288, 2, activation="relu2", **EVERY_INPUT),
+    ),
     "experts": (
-        DirectKernel(8, 64, 2),
+        DirectKernel(TileConfig(8, 64, 2)),
         experts(12, 24, 160, [0, 9, 9, 11], gate=ClampedSwiGLU(0.7), a_format="bf16", bias=True),
     ),
-    "long list": (DirectKernel(16, 32, 4), listed(*[(3, 8, 32)] * 9, a_format="fp16")),
+    "long list": (DirectKernel(TileConfig(16, 32, 4)), listed(*[(3, 8, 32)] * 9, a_format="fp16")),
 }
 
 
@@ -58,7 +62,7 @@ def assert_every_weight_is_exact(multiply, a_format, device="cpu"):
 )
 def test_every_weight_is_exact(arch, a_format):
     def multiply(problem, groups):
-        run(Device(), DirectKernel(16, 32, 4), problem, ARCHITECTURES[arch], groups)
+        run(Device(), DirectKernel(TileConfig(16, 32, 4)), problem, ARCHITECTURES[arch], groups)
 
     assert_every_weight_is_exact(multiply, a_format)
 

@@ -10,7 +10,7 @@ import pytest
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.ptx_kernels import direct
+from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 from tests.gathered import gathered_and_copied, gathering

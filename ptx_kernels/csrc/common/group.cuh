@@ -1,14 +1,14 @@
 // What the host tells a kernel about each group. ptx_kernels/groups.py builds these structs.
 #pragma once
 
-#include "common/activation.cuh"
 #include "common/sf_layout.cuh"
+#include "epilogue/activation.cuh"
 
 struct Operand {
   const uint8_t* data;
   const uint8_t* scales;
   const float* global_scale;
-  int64_t matrix_stride, row_stride;  // Of `global_scale`. Zero where all share one.
+  int64_t matrix_stride, row_stride;  // Strides of `global_scale`; zero where all share one.
 
   DEVICE const float& global_scale_of(int matrix, int row) const {
     return global_scale[matrix * matrix_stride + row * row_stride];
@@ -32,7 +32,7 @@ struct Group {
   int count;  // Matrices in b.
   ActivationParameters activation_parameters;
 
-  // `which` is 1 for the up matrix of a gated product.
+  // `which` is 1 for the up matrix of a dual GEMM.
   DEVICE const Operand& weights(int which) const { return which ? b2 : b; }
   DEVICE const Bias& bias_of(int which) const { return which ? bias2 : bias; }
 

@@ -1,8 +1,8 @@
-// What every product kernel knows of its problem at compile time. `problem_defines` in
+// What every GEMM kernel knows of its problem at compile time. `problem_defines` in
 // ptx_kernels/groups.py sets the macros. A family's Config derives from this and adds its tile.
 #pragma once
 
-#include "common/activation.cuh"
+#include "epilogue/activation.cuh"
 
 // As `Problem.form`.
 enum class Form { dense, list, experts };

@@ -8,7 +8,7 @@ struct Tile {
   int group;         // Index in the group table.
   int batch;         // Matrix of `a` and of the output.
   int matrix;        // Matrix of `b`.
-  int first_column;  // Of the output, so also the first row of `b`.
+  int first_column;  // A column of the output, and so a row of `b`.
   int first_token;   // Aligned, so it may lie before token_begin.
   int token_begin;   // Only tokens in [token_begin, token_end) are this tile's to write.
   int token_end;
@@ -72,7 +72,7 @@ struct Tiling {
   }
 };
 
-// One of `count` equal parties: a worker among all, or a CTA among those that split a tile's K.
+// A worker's index among all workers, or a CTA's among those that split a tile's K.
 struct Share {
   uint32_t index = 0, count = 1;
 };
@@ -171,7 +171,7 @@ class TileScheduler {
     lane_tile_begin_ = lane_tile_end_ - tiles;
   }
 
-  // Takes the lowest tiles that need no further wave, which puts the last wave's idle workers to
+  // Picks the smallest block_m that adds no wave, which puts the last wave's idle workers to
   // use. One window must hold all experts. Returns this lane's new number of tiles.
   DEVICE uint32_t lower_tiles(uint32_t span, uint32_t columns, uint32_t tiles) {
     constexpr Tiling kFull = Config::tiling();

@@ -1,8 +1,10 @@
-// What follows from one configuration of direct_gemm.cu.
+// The constants that derive from direct_gemm.cu's options.
 #pragma once
 
-#include "common/dequantize.cuh"
-#include "common/epilogue.cuh"
+#include "dequantize/e2m1.cuh"
+#include "epilogue/elementwise.cuh"
+
+namespace direct {
 
 struct Record {
   Group group;
@@ -36,3 +38,5 @@ struct DirectConfig : Options {
     return {.block_m = Options::kBlockM, .block_n = kBlockN, .n_alignment = kAtomRows};
   }
 };
+
+}  // namespace direct

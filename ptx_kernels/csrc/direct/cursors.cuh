@@ -4,6 +4,8 @@
 #include "direct/tile_rows.cuh"
 #include "ptx/global.cuh"
 
+namespace direct {
+
 // Two pieces share an atom, so their scales lie half an atom apart on average.
 constexpr int kSfPieceBytes = kAtomBytes / 2;
 
@@ -105,3 +107,5 @@ class TokenCursor {
  private:
   GlobalAddress values_[Config::kPanels], scales_[Config::kPanels];
 };
+
+}  // namespace direct

@@ -1,4 +1,4 @@
-// The product for up to 16 tokens a tile, built for a short path from launch to result.
+// The GEMM for up to 16 tokens a tile, built for a short path from launch to result.
 //
 // A CTA takes one tile, its warps take turns along K, and operands go from global memory straight
 // to registers and on to mma.sync.
@@ -7,10 +7,12 @@
 #include "direct/partial_sums.cuh"
 #include "ptx/control.cuh"
 
-// ptx_kernels/direct.py sets the macros.
+using namespace direct;
+
+// ptx_kernels/direct/launches.py sets the macros.
 struct Options : ProblemOptions {
   static constexpr int kBlockM = BLOCK_M;
-  static constexpr int kCombs = COMBS;  // Of weight rows, over all matrices.
+  static constexpr int kCombs = COMBS;  // Sets of 32 weight rows, gate and up together.
   static constexpr int kWarps = WARPS;
   static constexpr int kCtasPerSm = CTAS_PER_SM;
   static constexpr bool kLoadsAhead = LOADS_AHEAD;       // Weights are double-buffered.
@@ -21,7 +23,8 @@ struct Options : ProblemOptions {
 using Config = DirectConfig<Options>;
 using Params = Config::Table;
 
-// What the first turn and the epilogue will read, while the previous launch is still running.
+// Brings into L2 what the first turn and the epilogue will read, while the launch before still
+// runs.
 DEVICE void prefetch(const Group& group, const Tile& tile, const TileRows<Config>& rows,
                      const MainLoop<Config>& loop, int warp) {
   constexpr int kWarpRows = Config::kCombs * kCombRows / Config::kWarps;

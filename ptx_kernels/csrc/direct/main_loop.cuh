@@ -4,12 +4,14 @@
 #include "direct/cursors.cuh"
 #include "ptx/mma.cuh"
 
+namespace direct {
+
 template <typename Config>
 class MainLoop {
  public:
   using Accumulators = typename Config::Accumulators;
-  using Weights = ::Weights<Config>;
-  using Tokens = ::Tokens<Config>;
+  using Weights = direct::Weights<Config>;
+  using Tokens = direct::Tokens<Config>;
 
   DEVICE MainLoop(const TileRows<Config>& rows, int first_piece, int pieces)
       : weight_cursor_(rows, min(first_piece, max(pieces, 1) - 1)),
@@ -134,3 +136,5 @@ class MainLoop {
   Tokens tokens_;
   int pieces_left_;
 };
+
+}  // namespace direct

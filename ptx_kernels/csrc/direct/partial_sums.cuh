@@ -3,6 +3,8 @@
 
 #include "direct/config.cuh"
 
+namespace direct {
+
 template <typename Config>
 class PartialSums {
  public:
@@ -40,3 +42,5 @@ class PartialSums {
 
   float* values_;
 };
+
+}  // namespace direct

@@ -3,6 +3,8 @@
 
 #include "direct/config.cuh"
 
+namespace direct {
+
 template <typename Config>
 class TileRows {
  public:
@@ -49,3 +51,5 @@ class TileRows {
   const Group& group_;
   const Tile& tile_;
 };
+
+}  // namespace direct

@@ -1,5 +1,5 @@
-// The first of two passes that fit one global scale to a matrix. Each of a matrix's `parts` CTAs
-// finds the amax of its share, and quantize_tiles.cu takes the largest of these.
+// The first of two launches that give a matrix a dynamic global scale. Each of a matrix's `parts`
+// CTAs finds the amax of its share, and quantize_tiles.cu takes the largest of these.
 #include "quantize/params.cuh"
 
 constexpr int kThreads = kWarpSize * kWarpSize;

@@ -1,4 +1,4 @@
-// Quantizes with a global scale per row, which it fits or is given.
+// Quantizes with a global scale per row, which is given or dynamic.
 //
 // A CTA takes one row, in chunks that fill its registers. It finds the row's amax first to last,
 // and then quantizes last to first, so a row of one chunk is read only once. The CTAs of the rows
@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
   const int last_chunk = (row_blocks - 1) / (kThreadBlocks * blockDim.x);
   float& stored = params.global_scale[matrix * params.matrix_stride + row * params.row_stride];
   float global_scale;
-  if constexpr (FITS_GLOBAL_SCALE) {
+  if constexpr (DYNAMIC_SCALE) {
     float amax = 0.0f;
     int chunk = 0;
 #pragma unroll 1
@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
         amax = fmaxf(amax, largest_finite_magnitude(vectors[held]));
       }
     } while (++chunk <= last_chunk);
-    global_scale = fit_global_scale(largest_in_cta(amax));
+    global_scale = dynamic_global_scale(largest_in_cta(amax));
     if (threadIdx.x == 0) stored = global_scale;
   } else {
     load_chunk(last_chunk);

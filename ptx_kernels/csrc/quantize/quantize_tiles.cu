@@ -13,12 +13,12 @@ constexpr int kRunRows = 4, kRowSpacing = kAtomRows / kRunRows;
 
 DEVICE float global_scale_of(const Params& params, uint32_t matrix, bool writes) {
   float& stored = params.global_scale[matrix * params.matrix_stride];
-  if constexpr (!FITS_GLOBAL_SCALE) return stored;
+  if constexpr (!DYNAMIC_SCALE) return stored;
   float amax = 0.0f;
   for (int part = lane_index(); part < params.parts; part += kWarpSize) {
     amax = fmaxf(amax, params.maxima[int64_t{matrix} * params.parts + part]);
   }
-  const float scale = fit_global_scale(largest_in_warp(amax));
+  const float scale = dynamic_global_scale(largest_in_warp(amax));
   if (writes) stored = scale;
   return scale;
 }
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, 1)
                  bands = ceil_div(params.rows, kAtomRows);
   // find_maxima.cu has just read x, and its end is likeliest to be in L2, so the tiles go
   // backwards.
-  const uint32_t tile = FITS_GLOBAL_SCALE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const uint32_t tile = DYNAMIC_SCALE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const uint32_t line = tile / across, matrix = line / kBandTiles / bands;
   const uint32_t run = line % kBandTiles * kTileRuns + threadIdx.x / kTileBlocks;
   const uint32_t first_row = (line / kBandTiles - matrix * bands) * kAtomRows + run;

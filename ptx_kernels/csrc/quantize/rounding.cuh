@@ -15,7 +15,7 @@ constexpr uint32_t kNanScale = 0x7F;
 constexpr float kWhole = 0x1p23f;
 constexpr uint32_t kWholeBits = 0x4B000000;
 
-DEVICE float fit_global_scale(float amax) {
+DEVICE float dynamic_global_scale(float amax) {
   const float scale = __fdiv_rn(amax, kLargestCode * kLargestScale);
   return scale == 0.0f ? 1.0f : scale;
 }

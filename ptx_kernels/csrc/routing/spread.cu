@@ -3,9 +3,9 @@
 //
 // Each CTA copies `share` consecutive picks. To place them it needs the histogram of all keys, and
 // that of the picks before its own. It builds both itself, so no CTA waits for another. Within an
-// expert the order of rows may vary, which changes no result, since a product treats rows alike.
+// expert the order of rows may vary, which changes no result, since a GEMM treats rows alike.
 //
-// For a product that gathers the tokens itself, it writes only each row's token number.
+// For a GEMM that gathers the tokens itself, it writes only each row's token number.
 #include "ptx/control.cuh"
 #include "ptx/global.cuh"
 

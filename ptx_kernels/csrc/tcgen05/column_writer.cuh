@@ -4,6 +4,8 @@
 
 #include "tcgen05/config.cuh"
 
+namespace tcgen05 {
+
 // It is used as RowWriter is. Here a chunk's tmem columns are tokens.
 template <typename Config>
 class ColumnWriter {
@@ -63,3 +65,5 @@ class ColumnWriter {
   const int column_;
   Channel channels_[Config::kMatrices];
 };
+
+}  // namespace tcgen05

@@ -1,13 +1,15 @@
-// What follows from one configuration of tcgen05_gemm.cu.
+// The constants that derive from tcgen05_gemm.cu's options.
 //
 // As everywhere in this project, `a` and `sfa` are the tokens and their scales, and `b` and `sfb`
 // are the weights'. With kSwapAb, the MMA takes the weights as its A and the tokens as its B.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "epilogue/elementwise.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/tcgen05.cuh"
 #include "ptx/tma.cuh"
+
+namespace tcgen05 {
 
 constexpr int kEpilogueWarps = kTmemLanes / kWarpSize;
 constexpr int kProducerWarp = kEpilogueWarps;
@@ -42,7 +44,7 @@ struct Tcgen05Config : Options {
   // A chunk is the accumulator columns that the epilogue loads from tmem at a time.
   static constexpr int kChunkColumns = kSwapAb || kSplitK || Options::kGated ? 16 : 32;
   static constexpr int kChunks = kMmaN / kChunkColumns;
-  using Chunk = float[2][kChunkColumns];  // Only a gated product uses the second row.
+  using Chunk = float[2][kChunkColumns];  // Only a dual GEMM uses the second row.
 
   static constexpr bool kScalesTokens = true;
   static constexpr float kAccGain = 1.0f;
@@ -118,3 +120,5 @@ DEVICE uint32_t scale_mask(int k, int atom) {
   const int k_left = k - atom * kAtomK;
   return k_left >= kAtomK ? ~0u : k_left > 0 ? kFirstTwoScales : 0;
 }
+
+}  // namespace tcgen05

@@ -6,6 +6,8 @@
 #include "tcgen05/row_writer.cuh"
 #include "tcgen05/split_k.cuh"
 
+namespace tcgen05 {
+
 // A warp's lanes of one round's accumulators. With no K to multiply, they count as zeros.
 template <typename Config>
 class AccumulatorReader {
@@ -25,7 +27,7 @@ class AccumulatorReader {
     tcgen05_fence_after_thread_sync();
   }
 
-  // `acc` holds zeros.
+  // `acc` must come as zeros, and stays so if the tile had no K.
   DEVICE void load(int chunk, typename Config::Chunk& acc) const {
     if (!was_multiplied_) return;
     __syncwarp();
@@ -117,3 +119,5 @@ DEVICE void run_epilogue_warp(const typename Config::Table& table, Smem<Config> 
     }
   }
 }
+
+}  // namespace tcgen05

@@ -4,6 +4,8 @@
 #include "common/pipeline.cuh"
 #include "tcgen05/config.cuh"
 
+namespace tcgen05 {
+
 // Byte offsets within a stage.
 template <typename Config>
 struct Stage {
@@ -25,7 +27,7 @@ struct Stage {
   }
 };
 
-// The tiles that a CTA multiplies are its rounds.
+// A round is one tile that the CTA multiplies. Rounds are counted from zero.
 template <typename Config>
 struct Smem {
   static constexpr int kStages = Config::kStages;
@@ -94,3 +96,5 @@ struct Tmem {
   }
   DEVICE uint32_t sfa(int mma) const { return sfb(kStageAtoms, 0) + mma * Config::kSfaColumns; }
 };
+
+}  // namespace tcgen05

@@ -5,6 +5,8 @@
 #include "ptx/pair.cuh"
 #include "tcgen05/layout.cuh"
 
+namespace tcgen05 {
+
 // One thread's copies and MMAs run in order, so every stage can use the same scale columns.
 template <typename Config>
 DEVICE void copy_scales(uint32_t stage, Tmem<Config> tmem) {
@@ -97,3 +99,5 @@ DEVICE void run_mma_warp(const typename Config::Table& table, Smem<Config> smem,
     for (int ahead = 0; ahead < tmem.kLag; ++ahead) wait_until_may_start(round + ahead);
   }
 }
+
+}  // namespace tcgen05

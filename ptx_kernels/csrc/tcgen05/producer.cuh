@@ -7,6 +7,8 @@
 #include "ptx/shared.cuh"
 #include "tcgen05/layout.cuh"
 
+namespace tcgen05 {
+
 // The last stage's atoms of the 128 rows around `row`, with zeros for all that lies past K.
 DEVICE void store_masked_atoms(uint32_t destination, const uint8_t* scales, int rows, int k,
                                int matrix, int row) {
@@ -155,3 +157,5 @@ DEVICE void run_producer_warp(const typename Config::Table& table, Smem<Config> 
     mbarrier_wait(smem.empty(pipeline.stage), pipeline.phase ^ 1);
   }
 }
+
+}  // namespace tcgen05

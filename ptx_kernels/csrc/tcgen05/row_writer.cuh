@@ -4,6 +4,8 @@
 #include "ptx/vectors.cuh"
 #include "tcgen05/config.cuh"
 
+namespace tcgen05 {
+
 // A run is the columns that a thread stores together: one 32-byte sector of 16-bit values.
 constexpr int kRunColumns = 16;
 
@@ -31,7 +33,7 @@ DEVICE void store_whole_run(uint8_t* address, const float (&values)[kRunColumns]
 template <typename Config>
 class RowWriter {
  public:
-  // What differs among a chunk's columns. Each lane holds that of one column.
+  // The scales and biases of a chunk's columns. Each lane holds those of one column.
   struct Factors {
     Channel channels[Config::kMatrices];
   };
@@ -121,3 +123,5 @@ class RowWriter {
   const int token_;
   const float token_scale_;
 };
+
+}  // namespace tcgen05

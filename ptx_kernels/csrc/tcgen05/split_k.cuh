@@ -1,4 +1,4 @@
-// Split-K among the CTAs of a cluster, which then has one tile.
+// Split-K among the CTAs of a cluster. Such a cluster computes one tile only.
 //
 // The warps' chunks are dealt out to the CTAs in turn. The others push their partial sums into the
 // owner's smem, and the owner adds them in the order of their ranks, so the bits never vary.
@@ -6,6 +6,8 @@
 
 #include "ptx/shared.cuh"
 #include "tcgen05/layout.cuh"
+
+namespace tcgen05 {
 
 // One epilogue warp's side of the exchange.
 template <typename Config>
@@ -33,7 +35,7 @@ class SplitK {
     }
   }
 
-  // Until the other CTAs' parts have come, of all that this CTA owns among the first `chunks`.
+  // Waits for the other CTAs' partial sums of every chunk below `chunks` that this CTA owns.
   DEVICE void wait(int chunks) const {
     const uint32_t owned = ceil_div(max(chunks - first_owned(), 0), ctas());
     if (lane_index() == 0) {
@@ -88,3 +90,5 @@ class SplitK {
   const Smem<Config> smem_;
   const int warp_;
 };
+
+}  // namespace tcgen05

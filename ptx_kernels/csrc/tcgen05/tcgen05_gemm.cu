@@ -1,13 +1,15 @@
-// Blackwell's NVFP4 product, in every form: plain, dual, batched, listed groups and experts.
+// Blackwell's NVFP4 GEMM, in every form: plain, dual, batched, listed groups and experts.
 //
 // One warp fills the stages by TMA, one issues the MMAs, and four write the output. With swapped
 // operands, one more gathers the tokens' scales. CTAs are persistent. A cluster is a lone CTA, a
 // pair that shares each MMA, or several CTAs that split the K of one tile.
 #include "common/options.cuh"
 #include "tcgen05/epilogue.cuh"
-#include "tcgen05/gather.cuh"
 #include "tcgen05/main_loop.cuh"
 #include "tcgen05/producer.cuh"
+#include "tcgen05/token_scales.cuh"
+
+using namespace tcgen05;
 
 // ptx_kernels/tcgen05/launches.py sets the macros.
 struct Options : ProblemOptions {

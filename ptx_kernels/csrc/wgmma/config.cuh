@@ -1,19 +1,25 @@
-// What follows from one configuration of wgmma_gemm.cu, its parameters, and the layout of smem.
+// The constants that derive from wgmma_gemm.cu's options, its parameters, and the layout of smem.
 #pragma once
 
-#include "common/dequantize.cuh"
 #include "common/pipeline.cuh"
-#include "wgmma/fp8.cuh"
-#include "wgmma/stream_k.cuh"
+#include "dequantize/e2m1.cuh"
+#include "dequantize/fp8.cuh"
+#include "stream_k/partition.cuh"
 
-constexpr int kWarpgroupRows = 64;  // Of weights: the M side of a wgmma.
+namespace wgmma {
+
+constexpr int kWarpgroupRows = 64;  // Weight rows, which are the M side of a wgmma.
 constexpr int kTokenRowBytes = 128;
-constexpr int kWidthStep = 16;  // Between the widths that a ragged tile's MMAs may have.
 constexpr int kConverterWarps = 3;
 constexpr int kTokenScalesBytes = 2048;
 
+template <typename Config>
+struct Stage;
+
 template <typename Options>
 struct WgmmaConfig : Options, AccScaling<Options> {
+  using Stage = wgmma::Stage<WgmmaConfig>;
+
   static_assert(!Options::kFp8 || (Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kFused || (!Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kGathered || (Options::kPrepass && Options::kForm == Form::experts));
@@ -26,7 +32,8 @@ struct WgmmaConfig : Options, AccScaling<Options> {
   static constexpr int kThreads = kConsumerWarps * kWarpSize + kWarpgroupThreads;
   static constexpr int kPanels = Options::kBlockM / kPanelTokens;
 
-  // With one or two panels, a wgmma takes longer than the dequantization that feeds it.
+  // Up to 16 tokens mma.sync is faster, since a wgmma would outlast the dequantization that feeds
+  // it.
   static constexpr bool kUsesWgmma = Options::kBlockM > 16;
   static constexpr Format kMmaFormat =
       Options::kFp8 ? Format::e4m3 : kMmaFormatOf<Options::kAFormat>;
@@ -47,7 +54,7 @@ struct WgmmaConfig : Options, AccScaling<Options> {
 
     DEVICE const TensorMap& b_map(int which) const { return maps[which]; }
     DEVICE const TensorMap& a_map() const { return maps[Options::kMatrices]; }
-    // This one is a map of row windows.
+    // RowWindow below explains this map's coordinates.
     DEVICE const TensorMap& out_map() const { return maps[kOperandMaps]; }
   };
   using Table = GroupTable<Record, Options::kTableCapacity>;
@@ -71,7 +78,7 @@ struct WgmmaConfig : Options, AccScaling<Options> {
 
   static DEVICE constexpr Tiling tiling() {
     // Tiles of equal height can all load by one box, even where the MMAs keep their full width.
-    constexpr uint32_t kStep = Options::kNarrowestMma < Options::kBlockM ? kWidthStep : 1;
+    constexpr uint32_t kStep = Options::kNarrowestMma < Options::kBlockM ? Options::kWidthStep : 1;
     return {.block_m = Options::kBlockM,
             .block_n = kBlockN,
             .m_step = kStep,
@@ -148,3 +155,5 @@ struct Smem {
     return base + kStagesAt + index * Stage<Config>::kBytes;
   }
 };
+
+}  // namespace wgmma

@@ -7,6 +7,8 @@
 
 #include "wgmma/scheduler.cuh"
 
+namespace wgmma {
+
 // Lane 8w + r takes word w of each piece of the panel's token r.
 template <typename Config>
 DEVICE void convert_panel(uint32_t stage, const Tile& tile, uint32_t panel, int k_left) {
@@ -76,3 +78,5 @@ DEVICE void run_converter_warp(const typename Config::Params& params, Smem<Confi
     }
   }
 }
+
+}  // namespace wgmma

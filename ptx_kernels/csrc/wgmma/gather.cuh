@@ -7,6 +7,8 @@
 #include "ptx/async_copy.cuh"
 #include "wgmma/scheduler.cuh"
 
+namespace wgmma {
+
 constexpr int kGatherWarps = 2;
 constexpr int kGatherThreads = kGatherWarps * kWarpSize;
 
@@ -82,3 +84,5 @@ DEVICE void run_fence_warp(const typename Config::Params& params, Smem<Config> s
     }
   }
 }
+
+}  // namespace wgmma

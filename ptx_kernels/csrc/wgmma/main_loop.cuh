@@ -1,12 +1,14 @@
 // The consumers' loop over K. Weights are the MMA's rows, and tokens its columns.
 #pragma once
 
+#include "dequantize/fragments.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 #include "wgmma/scheduler.cuh"
-#include "wgmma/weights.cuh"
 
-// A consumer warp's way through the stages. Warpgroups that split K take the stages in turn.
+namespace wgmma {
+
+// One consumer warp's main loop. Warpgroups that split K take the stages in turn.
 template <typename Config>
 class MainLoop {
  public:
@@ -22,7 +24,7 @@ class MainLoop {
   template <typename Weights>
   DEVICE void run(Accumulators& acc, const Work& work, Weights weights) {
     if constexpr (Config::kUsesWgmma) {
-      // Otherwise each width's loop would get a copy of the zeroing.
+      // Without this, the compiler would zero the accumulators anew in the loop of each width.
       if constexpr (kNarrows) pin_registers(acc);
       run_narrowest(acc, work, weights);
     } else {
@@ -47,6 +49,7 @@ class MainLoop {
 
  private:
   static constexpr bool kNarrows = Config::kNarrowestMma < Config::kBlockM;
+  static constexpr int kWidthStep = Config::kWidthStep;
   static_assert(!kNarrows || Config::kBlockM % kWidthStep == 0);
   static constexpr int kPerGroup = Config::kMmasPerGroup, kInFlight = Config::kGroupsInFlight;
 
@@ -148,3 +151,5 @@ class MainLoop {
   PipelineState pipeline_;
   Fragment fragments_[kInFlight][kPerGroup] = {};
 };
+
+}  // namespace wgmma

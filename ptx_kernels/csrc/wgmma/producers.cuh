@@ -4,6 +4,8 @@
 #include "ptx/global.cuh"
 #include "wgmma/scheduler.cuh"
 
+namespace wgmma {
+
 // The scale atoms that cover rows [begin, end) of one matrix.
 template <typename Config, int kMostAtomRows>
 class ScaleLoader {
@@ -46,8 +48,8 @@ class WeightLoader {
   DEVICE WeightLoader(const typename Config::Record& record, const Tile& tile)
       : record_(record), tile_(tile), scales_{scales_of(0), scales_of(1)} {}
 
-  // The consumers need these as soon as they reach the tile, a few stages from now. For the first
-  // tile they are there already, and this would only delay its copies.
+  // The consumers need the rows' scales as soon as they reach this tile, a few stages from now.
+  // They are already waiting at a CTA's first tile, so a prefetch would only delay its copies.
   DEVICE void prefetch_row_scales() const {
     const Group& group = record_.group;
     const int which = lane_index() % Config::kMatrices;
@@ -177,3 +179,5 @@ DEVICE void prefetch_weights(const Group& group, const Tile& tile) {
     if (byte < ceil_div(group.k, kAtomK) * kAtomBytes) GlobalAddress(atoms + byte).prefetch();
   }
 }
+
+}  // namespace wgmma

@@ -1,11 +1,14 @@
-// Split-K among the warpgroups of a CTA and the CTAs of a cluster, which then have one tile.
+// Split-K among the warpgroups of a CTA and the CTAs of a cluster. Such a CTA computes one tile
+// only.
 //
-// Each of these parts owns every n-th panel. All send their partial sums to the owner's smem, and
-// the owner adds them in the order of the parts, so the bits never vary.
+// Each of the n parts of K owns every n-th panel of the output. All send their partial sums to the
+// owner's smem, and the owner adds them in the order of the parts, so the bits never vary.
 #pragma once
 
-#include "wgmma/epilogue.cuh"
+#include "epilogue/warp.cuh"
 #include "wgmma/scheduler.cuh"
+
+namespace wgmma {
 
 // One cluster barrier says that every CTA's buffer may be written. A buffer of its own is free from
 // the start, so the barrier costs nothing. A large one lies over the stages, and is free only after
@@ -26,7 +29,7 @@ class SplitK {
     if (cluster_nctarank() > 1 && !reuses_stages()) cluster_arrive_relaxed();
   }
 
-  // Every warp calls this before it exits, itself or through one of the next two.
+  // Every warp must call this before it exits. The next two functions do so for a consumer.
   DEVICE void wait_for_buffers(bool is_consumer) const {
     if (cluster_nctarank() == 1) {
       if (kKWarpgroups > 1 && is_consumer && reuses_stages()) {
@@ -197,3 +200,5 @@ class SplitK {
   const Smem<Config> smem_;
   const uint32_t buffer_offset_;
 };
+
+}  // namespace wgmma

@@ -1,38 +1,14 @@
 // The scales of all tokens of a tile. They load before the main loop, which hides the latency.
 #pragma once
 
+#include "epilogue/store.cuh"
 #include "wgmma/config.cuh"
-#include "wgmma/epilogue.cuh"
 
-// Every warp holds them all, spread over its lanes.
-template <typename Config>
-class ScalesInLanes {
- public:
-  DEVICE ScalesInLanes(const WarpEpilogue<Config>& epilogue, Smem<Config>) {
-#pragma unroll
-    for (int at = 0; at < kRegisters; ++at) {
-      scales_[at] = epilogue.load_token_scale(at * kWarpSize + lane_index());
-    }
-  }
+namespace wgmma {
 
-  DEVICE void publish(uint32_t) {}
-
-  DEVICE float2 of_panel(int panel) const {
-    if constexpr (!kPerToken) return {scales_[0], scales_[0]};
-    const int lane = panel % 4 * kPanelTokens + lane_index() % 4 * 2;
-    const float held = scales_[panel / 4];
-    return {__shfl_sync(kAllLanes, held, lane), __shfl_sync(kAllLanes, held, lane + 1)};
-  }
-
- private:
-  static constexpr bool kPerToken = WarpEpilogue<Config>::kScalePerToken;
-  static constexpr int kRegisters = kPerToken ? ceil_div(Config::kBlockM, kWarpSize) : 1;
-
-  float scales_[kRegisters];
-};
-
-// Every warpgroup passes them through smem, where one load does the work of four shuffles. The
-// table is [pair of panels][lane % 4][panel of the pair][token of the lane's two].
+// Like ScalesInLanes, but each warpgroup passes the scales through smem, where one load does the
+// work of four shuffles. The table is [pair of panels][lane % 4][panel of the pair][token of the
+// lane's two].
 template <typename Config>
 class ScalesInSmem {
  public:
@@ -78,12 +54,14 @@ class ScalesInSmem {
   float scales_[kRegisters];
 };
 
-// An FP8 tile's main loop is short, so its epilogue weighs the most.
+// Only FP8 tiles take the faster way. Their main loop is short, so the epilogue matters most there.
 template <typename Config>
 DEVICE auto load_token_scales(const WarpEpilogue<Config>& epilogue, Smem<Config> smem) {
   if constexpr (Config::kFp8 && Config::kStagingTokens > 0) {
     return ScalesInSmem<Config>(epilogue, smem);
   } else {
-    return ScalesInLanes<Config>(epilogue, smem);
+    return ScalesInLanes<Config>(epilogue);
   }
 }
+
+}  // namespace wgmma

@@ -1,4 +1,4 @@
-// Hopper's NVFP4 product, in every form: plain, dual, batched, listed groups and experts.
+// Hopper's NVFP4 GEMM, in every form: plain, dual, batched, listed groups and experts.
 //
 // The last warpgroup fills a ring of stages in smem. The others, the consumers, dequantize weights
 // in registers, run wgmma and write the output. CTAs are persistent, so the ring refills during an
@@ -8,22 +8,25 @@
 #include "wgmma/main_loop.cuh"
 #include "wgmma/producers.cuh"
 #include "wgmma/split_k.cuh"
-#include "wgmma/store.cuh"
+#include "wgmma/tma_store.cuh"
+
+using namespace wgmma;
 
 // ptx_kernels/wgmma/launches.py sets the macros.
 struct Options : ProblemOptions {
   static constexpr int kBlockM = BLOCK_M;
   static constexpr int kBlockK = BLOCK_K;
-  static constexpr int kNarrowestMma = NARROWEST_MMA;    // In tokens, for ragged tiles.
-  static constexpr int kLowestM = LOWEST_M;              // Of the tiles of few experts.
+  static constexpr int kNarrowestMma = NARROWEST_MMA;  // The smallest MMA N, in tokens.
+  static constexpr int kWidthStep = WIDTH_STEP;        // Between the MMA N sizes that are compiled.
+  static constexpr int kLowestM = LOWEST_M;            // The least block_m with few experts.
   static constexpr int kRowWarpgroups = ROW_WARPGROUPS;  // Consumers with rows of their own.
   static constexpr int kKWarpgroups = K_WARPGROUPS;  // Consumers that split the K of the same rows.
   static constexpr int kMmasPerGroup = MMAS_PER_GROUP, kGroupsInFlight = GROUPS_IN_FLIGHT;
 
   static constexpr bool kPermuted = PERMUTED;  // The MMAs read tokens whose K is permuted.
   static constexpr bool kFused = FUSED;        // This kernel permutes them itself.
-  static constexpr bool kPrepass = PREPASS;    // They come from prepass.cu.
-  static constexpr bool kGathered = GATHERED;  // The prepass wrote each once, for all its experts.
+  static constexpr bool kPrepass = PREPASS;    // The tokens come from prepass.cu.
+  static constexpr bool kGathered = GATHERED;  // It wrote each token once, not each pick.
   static constexpr bool kFp8 = FP8;
 
   static constexpr bool kWholeKBlocks = WHOLE_K_BLOCKS;
@@ -32,7 +35,7 @@ struct Options : ProblemOptions {
   static constexpr int kStagingTokens = STAGING_TOKENS;  // Per TMA store; 0 to store directly.
   static constexpr bool kCanStream = CAN_STREAM;
 
-  static constexpr int kSfbAtomRows = SFB_ATOM_ROWS;  // The most that a tile's rows reach into.
+  static constexpr int kSfbAtomRows = SFB_ATOM_ROWS;  // Rows of atoms that a tile can span.
   static constexpr int kMaxStages = MAX_STAGES;
   static constexpr int kStageBytes = STAGE_BYTES, kHeaderBytes = HEADER_BYTES;
   // For setmaxnreg; 0 if the consumers have enough as they are.
@@ -81,7 +84,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
     const auto& record = params.table[work.group];
     const Group& group = record.group;
     if (Config::kTilesKnownEarly && is_first) {
-      // An FP8 kernel seldom finds room beside its prepass, so it starts too late for this.
+      // An FP8 kernel seldom fits on an SM beside its prepass, so it starts too late to gain.
       if constexpr (!Config::kFp8) prefetch_weights<Config>(group, work);
       wait_for_previous_launch();
     }

@@ -3,10 +3,10 @@
 // Of a panel, lane 4g + t holds acc[2h + e]: row g of half h, times token 2t + e.
 #pragma once
 
-#include "common/dequantize.cuh"
-#include "common/epilogue.cuh"
+#include "dequantize/e2m1.cuh"
+#include "dequantize/fp8.cuh"
+#include "epilogue/elementwise.cuh"
 #include "ptx/mma.cuh"
-#include "wgmma/fp8.cuh"
 
 template <typename Config>
 class WarpEpilogue {

@@ -1,11 +1,11 @@
 // Rounding to e4m3, for `allow_fp8`. core/fp8.py is the reference.
 //
 // Each token and each weight row is first divided by a power of two that brings its largest value
-// near the top of e4m3's range. prepass.cu finds those scales.
+// near the top of e4m3's range. The prepass finds those scales.
 #pragma once
 
-#include "common/dequantize.cuh"
 #include "common/group.cuh"
+#include "dequantize/e2m1.cuh"
 #include "ptx/shared.cuh"
 
 struct Fp8Scales {
@@ -20,7 +20,8 @@ struct Fp8Scales {
   }
 };
 
-// What the epilogue must undo. The prepass puts all of an FP8 token's factors into its scale.
+// The factors that the epilogue must apply to the sums. The prepass puts all of an FP8 token's
+// factors into its scale.
 template <typename Options>
 struct AccScaling {
   static constexpr bool kScalesTokens = Options::kFp8 || Options::kAFormat == Format::fp4;
@@ -33,7 +34,7 @@ DEVICE float power_of_two(int exponent) {
   return __uint_as_float((exponent + kFp32Bias) << kFp32MantissaBits);
 }
 
-// Of a number that is not negative. Zero gives -127, and infinity and NaN give 128.
+// The value must not be negative. Zero gives -127, and infinity and NaN give 128.
 DEVICE int exponent_of(float value) {
   return int(__float_as_uint(value) >> kFp32MantissaBits) - kFp32Bias;
 }
@@ -41,7 +42,7 @@ DEVICE int exponent_of(float value) {
 // The exponent of the scale that puts a token's largest magnitude in [128, 256).
 DEVICE int token_exponent(float amax) { return max(exponent_of(amax) - 7, -126); }
 
-// The one that puts a row's largest block scale in [32, 64), so that 6 times it is below 448.
+// The exponent that puts a row's largest block scale in [32, 64), so that 6 times it is below 448.
 DEVICE int weight_row_exponent(float largest_scale) {
   return min(max(exponent_of(largest_scale), -9), 8) - 5;
 }

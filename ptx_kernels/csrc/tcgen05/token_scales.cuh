@@ -7,6 +7,8 @@
 #include "ptx/shared.cuh"
 #include "tcgen05/layout.cuh"
 
+namespace tcgen05 {
+
 // Lane j has tokens j, j + 32 and so on of the tile. A word is a token's four scales for one MMA.
 template <typename Config>
 class TokenScaleGather {
@@ -44,7 +46,7 @@ class TokenScaleGather {
     for (GlobalAddress& address : next_) address += kBatch * kAtomRowBytes;
   }
 
-  // Stores the batch's block `at`, which is `k_block` of the product.
+  // Stores the batch's block `at`, which is `k_block` of the GEMM.
   DEVICE void store(uint32_t stage, int at, int k_block) {
     auto* const words = words_ + at * kStageAtoms;
     if (has_padded_scales(k_, k_block)) {
@@ -95,3 +97,5 @@ DEVICE void run_gather_warp(const typename Config::Table& table, Smem<Config> sm
     }
   }
 }
+
+}  // namespace tcgen05

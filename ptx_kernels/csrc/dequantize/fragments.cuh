@@ -1,29 +1,32 @@
-// How a consumer warp reads its weights from a stage, and dequantizes them into the MMA's A
-// operand.
+// How a warp reads its weights from a stage in smem, and dequantizes them into an MMA's A fragment.
 //
-// A warp has 16 weight rows, in two halves of 8: adjacent output columns, or in a gated product the
+// A warp has 16 weight rows, in two halves of 8: adjacent output columns, or in a dual GEMM the
 // gate and up rows of the same columns. Lane 4g + t works on row g of each half.
 //
-// The three readers have one interface. Before MMA number `mma` of a stage, `load` reads what that
-// MMA is the first to need, and `dequantize` makes its operand.
+// The three readers have one interface. Call `load` and then `dequantize` for each MMA of a stage
+// in turn; `load` does nothing if an earlier call has read that MMA's codes. `Config::Stage` gives
+// the byte offsets of the codes and the scales within a stage.
 #pragma once
 
-#include "wgmma/config.cuh"
+#include "common/scheduler.cuh"
+#include "dequantize/fp8.cuh"
+#include "ptx/tma.cuh"
 
 using Fragment = uint32_t[4];
 
 // Where a lane's rows lie in a stage.
 template <typename Config>
 struct WeightRows {
-  using Offsets = Stage<Config>;
+  using Offsets = typename Config::Stage;
   static constexpr int kHalfCodeBytes =
       Config::kGated ? Offsets::b(1) - Offsets::b(0) : 8 * Offsets::kCodeRowBytes;
   static constexpr int kHalfSfBytes = Config::kGated ? Offsets::sfb(1) - Offsets::sfb(0) : 8 * 16;
 
-  // Read for each tile, or the addresses that follow from it would be held through the epilogue.
+  // Read anew for each tile. Otherwise the addresses that derive from it would occupy registers
+  // throughout the epilogue.
   uint32_t lane = fresh_thread_index() % kWarpSize;
-  uint32_t row;    // In the tile, for the first half.
-  uint32_t sf_at;  // Of that row's scales in the stage's first atom.
+  uint32_t row;    // The first half's row, counted within the tile.
+  uint32_t sf_at;  // The offset of that row's scales in the stage's first atom.
 
   DEVICE WeightRows(const Tile& tile, int row_warp)
       : row(row_warp * 16 / Config::kMatrices + lane / 4) {
@@ -48,8 +51,8 @@ class NaturalWeights {
     const uint32_t t = rows.lane % 4;
 #pragma unroll
     for (int piece = 0; piece < kStagePieces; ++piece) {
-      const uint32_t offset = swizzled_offset<Stage<Config>::kCodeRowBytes>(rows.row, piece);
-      codes_at_[piece] = opaque(Stage<Config>::kB + offset);
+      const uint32_t offset = swizzled_offset<Config::Stage::kCodeRowBytes>(rows.row, piece);
+      codes_at_[piece] = opaque(Config::Stage::kB + offset);
     }
     sf_at_ = opaque(rows.sf_at + t / 2 * Rows::kHalfSfBytes + t % 2 * 2);
     selector_ = opaque(byte_selector(t));
@@ -93,14 +96,14 @@ class NaturalWeights {
   uint32_t codes_[2][2][4], scales_[2][2];
 };
 
-// For permuted tokens. Lane t reads only piece t of its rows, and uses all of it.
+// The loads of the next two readers. Lane t reads only piece t of its rows, and uses all of it.
 template <typename Config>
 class PieceReader {
  protected:
   DEVICE PieceReader(const WeightRows<Config>& rows, int k) {
     const uint32_t piece = rows.lane % kPieces;
-    const uint32_t offset = rows.row * Stage<Config>::kCodeRowBytes + piece * kPieceBytes;
-    codes_at_ = opaque(Stage<Config>::kB + offset);
+    const uint32_t offset = rows.row * Config::Stage::kCodeRowBytes + piece * kPieceBytes;
+    codes_at_ = opaque(Config::Stage::kB + offset);
     sf_at_ = opaque(rows.sf_at + piece / 2 * kAtomBytes + piece % 2 * 2);
     k_ = Config::kWholeKBlocks ? k : opaque(k - piece * kPieceK);
   }
@@ -125,7 +128,7 @@ class PieceReader {
   int k_;
 };
 
-// A word feeds two 16-bit MMAs.
+// For permuted 16-bit tokens. A word of codes feeds two MMAs.
 template <typename Config>
 class PermutedWeights : PieceReader<Config> {
  public:
@@ -153,7 +156,7 @@ class PermutedWeights : PieceReader<Config> {
   uint32_t scales_[2];
 };
 
-// A word feeds one FP8 MMA.
+// For e4m3 tokens. A word of codes feeds one MMA.
 template <typename Config>
 class Fp8Weights : PieceReader<Config> {
  public:

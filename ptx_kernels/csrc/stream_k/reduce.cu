@@ -2,11 +2,11 @@
 //
 // A warp takes panels as a consumer warp of the GEMM held them. The tile's size is a run-time
 // value, so that one binary follows all of the GEMM's.
+#include "epilogue/warp.cuh"
 #include "ptx/control.cuh"
-#include "wgmma/epilogue.cuh"
-#include "wgmma/stream_k.cuh"
+#include "stream_k/partition.cuh"
 
-// ptx_kernels/wgmma/launches.py sets the macros.
+// ptx_kernels/stream_k.py sets the macros.
 struct Options : ProblemOptions {
   static constexpr bool kFp8 = FP8, kGathered = false;
   static constexpr bool kWideStores = WIDE_STORES;

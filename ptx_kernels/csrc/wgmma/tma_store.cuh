@@ -1,22 +1,10 @@
-// The ways out for a tile whose K no other warpgroup of this launch adds to.
+// The epilogue's stores by TMA, without split-K.
 #pragma once
 
 #include "wgmma/scheduler.cuh"
 #include "wgmma/token_scales.cuh"
 
-template <typename Config>
-DEVICE void store_directly(const typename Config::Accumulators& acc, const Work& work,
-                           const WarpEpilogue<Config>& epilogue,
-                           const ScalesInLanes<Config>& scales) {
-  const uint32_t lane = fresh_thread_index() % kWarpSize;
-#pragma unroll
-  for (int panel = 0; panel < Config::kPanels; ++panel) {
-    if (Config::kForm != Form::dense && panel >= work.panels) break;
-    epilogue.store(panel, acc + panel * 4, scales.of_panel(panel), lane);
-  }
-  // Without this, ptxas takes the next main loop to be divergent, and gives up uniform registers.
-  __syncwarp();
-}
+namespace wgmma {
 
 // Each warpgroup transposes its columns into a staging buffer, a round of tokens at a time. TMA
 // then writes whole rows, while the warpgroup goes on to its next tile.
@@ -64,15 +52,4 @@ DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& w
   }
 }
 
-template <typename Config>
-DEVICE void store_partials(const typename Config::Accumulators& acc, const Work& work,
-                           const StreamK& stream_k) {
-  const uint32_t thread = fresh_thread_index(), warp = thread / kWarpSize;
-  float4* partials = stream_k.partials + thread % kWarpSize +
-                     (work.slot * Config::kRowWarps + warp) * (Config::kPanels * kWarpSize);
-#pragma unroll
-  for (int panel = 0; panel < Config::kPanels; ++panel) {
-    const float* four = acc + panel * 4;
-    __stcg(partials + panel * kWarpSize, make_float4(four[0], four[1], four[2], four[3]));
-  }
-}
+}  // namespace wgmma

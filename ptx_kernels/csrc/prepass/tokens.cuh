@@ -1,49 +1,10 @@
 // Writes the tokens as the GEMM's MMAs read them: 16-bit or e4m3 rows, padded with zeros to whole
-// blocks of 128, and permuted as converter.cuh describes if the GEMM asks for that.
+// blocks of 128, and permuted as wgmma/converter.cuh describes if the GEMM asks for that.
 //
-// A warp takes a span of 1,024 values of one row, and a lane takes words of 8. For FP8, the warps
-// of a row share a CTA, and further CTAs find the scale of each weight row.
-#include "common/dequantize.cuh"
-#include "common/vector.cuh"
-#include "ptx/control.cuh"
-#include "wgmma/fp8.cuh"
+// A lane takes words of 8 values. For FP8 the warps of a token share a CTA, and find its scale.
+#pragma once
 
-// ptx_kernels/wgmma/launches.py sets the macros.
-constexpr Format kAFormat = Format::A_FORMAT;
-constexpr bool kPermuted = PERMUTED, kFp8 = FP8;
-// The tokens of experts seldom have another reader, unlike those that q, k and v share.
-constexpr bool kReadsLast = READS_LAST;
-
-constexpr Format kHalfFormat = kMmaFormatOf<kAFormat>;
-constexpr int kLaneWords = 4, kSpanWords = kLaneWords * kWarpSize;
-constexpr int kMostWarps = 32;
-
-struct Record {
-  Group group;
-  uint8_t* tokens;
-  Fp8Scales fp8_scales;
-  int a_matrix_rows;  // Rows of `a.data` from one matrix to the next.
-  int rows;           // Of `tokens`, over all matrices.
-  int spans;          // Per row.
-  int weight_ctas;    // The group's first CTAs, which read the weights' block scales.
-  int combs;          // Over all weight matrices.
-  int work_end;
-};
-
-using Params = GroupTable<Record, TABLE_CAPACITY>;
-// A table in global memory may be read only after griddepcontrol.wait.
-constexpr bool kWaitsFirst = Params::kInGlobalMemory;
-
-// One warp's place.
-struct Span {
-  uint32_t row, index;
-
-  DEVICE Span(const Record& record, uint32_t cta) {
-    const uint32_t warp = cta * (blockDim.x / kWarpSize) + warp_index();
-    row = warp / record.spans;
-    index = warp % record.spans;
-  }
-};
+#include "prepass/params.cuh"
 
 // A lane's words as 16-bit pairs, in order. NVFP4 values come out kDequantGain times too small.
 DEVICE void load_words(Vector (&words)[kLaneWords], const Record& record, Span span, int batch,
@@ -119,10 +80,7 @@ DEVICE uint2 as_fp8_chunk(const Vector& word, float factor) {
   return odd ? uint2{other, high} : uint2{low, other};
 }
 
-// The bits of 16-bit magnitudes order as integers do, and NaN is the largest.
-DEVICE uint32_t larger_magnitude(uint32_t pair) { return max(pair >> 16 & 0x7FFF, pair & 0x7FFF); }
-
-// Over all warps of the token.
+// The token's amax, over all of its warps.
 DEVICE float largest_magnitude(const Vector (&words)[kLaneWords], Span span, uint32_t spans) {
   __shared__ uint32_t of_warp[kMostWarps];
   uint32_t pair = words[0][0];
@@ -181,84 +139,5 @@ DEVICE void convert_tokens(const Record& record, uint32_t cta) {
       const uint4 bytes = as_16_bit_chunk(words[at]);
       if (at * kWarpSize < chunks_left) place.store(bytes);
     }
-  }
-}
-
-// Each lane's own largest, over all warps of its comb.
-DEVICE uint32_t largest_in_comb(uint32_t own, Span span, uint32_t spans) {
-  __shared__ uint32_t of_warp[kMostWarps][kWarpSize];
-  const int warp = warp_index();
-  of_warp[warp][lane_index()] = own;
-  __syncthreads();
-#pragma unroll 1
-  for (uint32_t other = 0; other < spans; ++other) {
-    own = max(own, of_warp[warp - span.index + other][lane_index()]);
-  }
-  return own;
-}
-
-// A comb takes the place of a row. Lane 8a + r reads, in every fourth atom from a on, the 16 bytes
-// that hold row r of each of the comb's four runs.
-DEVICE void find_weight_row_scales(const Record& record, uint32_t cta) {
-  const Group& group = record.group;
-  const Span span(record, cta);
-  const uint32_t per_matrix = ceil_div(group.n, kAtomRows) * (kAtomRows / kCombRows);
-  const uint32_t comb = span.row % per_matrix, matrix = span.row / per_matrix % group.count;
-  const uint32_t which = span.row / per_matrix / group.count;
-  const uint32_t first_row = comb / 4 * kAtomRows + comb % 4 * 8 + lane_index() % 8;
-  const uint8_t* scales =
-      atoms_of_row(group.weights(which).scales, group.n, group.k, matrix, first_row) +
-      offset_in_atom(first_row);
-
-  const auto first_k = [&](int at) {
-    return ((span.index * kLaneWords + at) * 4 + lane_index() / 8) * kAtomK;
-  };
-  // The launch before may still be running, as the sort of an MoE layer is.
-  const uint32_t early = lane_index() % 8;
-  if (early < kLaneWords && first_k(early) < group.k && span.row < record.combs) {
-    GlobalAddress(scales + first_k(early) / kAtomK * kAtomBytes).prefetch();
-  }
-  if constexpr (!kWaitsFirst) pdl_wait_and_trigger();
-  Vector words[kLaneWords] = {};
-#pragma unroll
-  for (int at = 0; at < kLaneWords; ++at) {
-    if (first_k(at) >= group.k || span.row >= record.combs) continue;
-    GlobalAddress(scales + first_k(at) / kAtomK * kAtomBytes).load(words[at]);
-  }
-  uint32_t own = 0;
-#pragma unroll
-  for (int run = 0; run < 4; ++run) {
-    uint32_t pair = 0;
-#pragma unroll
-    for (int at = 0; at < kLaneWords; ++at) {
-      // An atom's last two scales may be padding.
-      const uint32_t second = first_k(at) + kPieceK < group.k ? words[at][run] >> 16 : 0;
-      pair = max_xorsign_abs_nan_x2<Format::fp16>(pair, cvt_f16x2_e4m3x2(words[at][run]));
-      pair = max_xorsign_abs_nan_x2<Format::fp16>(pair, cvt_f16x2_e4m3x2(second));
-    }
-    uint32_t largest = larger_magnitude(pair);
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 8));
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 16));
-    if (lane_index() / 8 == run) own = largest;
-  }
-  const float largest = cvt_f32_f16(largest_in_comb(own, span, record.spans));
-  const int row = first_row + lane_index() / 8 * 32;
-  if (span.row < record.combs && span.index == 0 && row < group.n) {
-    record.fp8_scales.of_weight_row(group, which, matrix, row) =
-        power_of_two(weight_row_exponent(largest));
-  }
-}
-
-// With at most 32 registers, an SM holds all the warps that it can.
-extern "C" __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
-    prepass(const __grid_constant__ Params table) {
-  if constexpr (kWaitsFirst) pdl_wait_and_trigger();
-  int cta = blockIdx.x, index;
-  if (!table.locate(cta, index)) return;
-  const Record& record = table[index];
-  if (kFp8 && cta < record.weight_ctas) {
-    find_weight_row_scales(record, cta);
-  } else {
-    convert_tokens(record, cta - record.weight_ctas);
   }
 }

@@ -15,7 +15,7 @@ struct Channel {
 // - kAccGain: the power of two by which the main loop leaves the accumulators too small.
 template <typename Config>
 struct Epilogue {
-  // `which` is 1 for the up matrix of a gated product.
+  // `which` is 1 for the up matrix of a dual GEMM.
   static DEVICE Channel load_channel(const Group& group, const Tile& tile, int which, int column) {
     Channel channel;
     if (tile.is_zero || column >= group.n) return channel;
@@ -61,7 +61,7 @@ struct Epilogue {
     return fmaf(acc, channel.scale * Config::kAccGain, channel.bias);
   }
 
-  // Takes results of `affine`. Only a gated product reads `up`.
+  // Takes results of `affine`. Only a dual GEMM reads `up`.
   static DEVICE float activated(const Group& group, float value, float up) {
     if constexpr (Config::kGated) {
       return apply_gate<Config::kActivation>(value, up, group.activation_parameters);

@@ -1,0 +1,1 @@
+"""The `direct` family for few tokens, whose source is `csrc/direct`."""

@@ -1,0 +1,47 @@
+"""The launch of `csrc/direct/direct_gemm.cu` for a problem and a tile."""
+
+from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.scale_layout import ATOM_ROWS
+from hybrid_fp4.core.schedule import Schedule
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
+from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, problem_defines
+from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
+from hybrid_fp4.ptx_kernels.runtime.structs import Struct
+
+_RESERVED_BYTES = 1024  # The shared memory that the driver takes for each CTA.
+
+
+def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
+    builder = ProgramBuilder(problem)
+    records, tiles = [], 0
+    schedule = Schedule(tile.block_m, tile.block_n(problem), n_alignment=ATOM_ROWS)
+    for index, (m, _, _) in enumerate(problem.shapes):
+        tiles += schedule.tiles(problem, index)
+        group = group_struct(problem, index)
+        records.append(Struct(group=group, a_matrix_rows=m + problem.a_row_gap, work_end=tiles))
+    smem_bytes = tile.warps * tile.block_m * (tile.weight_rows + 4) * 4
+    defines = problem_defines(problem) | {
+        "BLOCK_M": tile.block_m,
+        "COMBS": tile.combs,
+        "WARPS": tile.warps,
+        "CTAS_PER_SM": tile.ctas_per_sm,
+        "LOADS_AHEAD": int(tile.loads_ahead(target)),
+        "WHOLE_K_BLOCKS": int(all(k % BLOCK_K == 0 for _, _, k in problem.shapes)),
+        "SMEM_BYTES": smem_bytes,
+    }
+    # The tokens need L1. Asking for only as much smem as an even spread of the CTAs takes also
+    # keeps them from crowding onto the SMs that the launch before frees first.
+    resident = min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
+    needed_bytes = resident * (smem_bytes + _RESERVED_BYTES)
+    gemm = Launch(
+        Source("direct/direct_gemm.cu", tuple(defines.items())),
+        blocks=tiles,
+        threads=tile.warps * 32,
+        params=builder.table(records),
+        smem_bytes=smem_bytes,
+        use_pdl=target.has_dependent_launch,
+        smem_carveout=ceil_div(100 * needed_bytes, target.smem_bytes + _RESERVED_BYTES),
+    )
+    return builder.finish(gemm)
