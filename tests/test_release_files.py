@@ -1,6 +1,7 @@
-"""What release cdb8361 stored opens whole, and gives the outputs that it gave then."""
+"""What earlier releases stored opens whole, and gives the outputs that it gave then."""
 
 import copy
+import json
 import pickle
 import shutil
 
@@ -14,6 +15,8 @@ from tests.layers import random_linear, random_weight
 
 SAVED = ROOT / "tests/data/saved-by-cdb8361"
 EXPECTED = load_file(SAVED / "expected.safetensors")
+SECOND = ROOT / "tests/data/saved-by-fab7b93"
+SECOND_EXPECTED = load_file(SECOND / "expected.safetensors")
 
 
 def unpickled():
@@ -101,12 +104,92 @@ def test_a_state_dict(assign):
     assert_same_outputs(layers)
 
 
-def test_a_saved_model(tmp_path):
-    model = fp4.load_model(SAVED / "model", device="cpu")
-    assert torch.equal(model(EXPECTED["tokens"]).logits, EXPECTED["logits"])
+@pytest.mark.parametrize(("release", "mode"), [(SAVED, "auto"), (SECOND, "fp4")])
+def test_a_saved_model(release, mode, tmp_path):
+    expected = load_file(release / "expected.safetensors")
+    model = fp4.load_model(release / "model", device="cpu", activations=mode)
+    assert torch.equal(model(expected["tokens"]).logits, expected["logits"])
     model.save_pretrained(tmp_path)
-    saves = (load_file(folder / "model.safetensors") for folder in (tmp_path, SAVED / "model"))
+    saves = (load_file(folder / "model.safetensors") for folder in (tmp_path, release / "model"))
     assert_same_tensors(*saves)
+
+
+def assert_second_outputs(layers):
+    x, *routing = (SECOND_EXPECTED[key] for key in ("x", "top_k_index", "top_k_weights"))
+    outputs = {name: layers[name](x) for name in ("joined", "mlp")}
+    outputs |= {name: layers[name](x, *routing) for name in ("biased", "ungated")}
+    assert_same_tensors(outputs, {name: SECOND_EXPECTED[name] for name in layers})
+
+
+def test_the_pickled_layers_and_tensor_of_fab7b93():
+    objects = torch.load(SECOND / "objects.pt", weights_only=False)
+    assert torch.equal(objects["weight"].dequantize(), SECOND_EXPECTED["weight"])
+    assert_second_outputs(objects["layers"])
+    assert_second_outputs(copy.deepcopy(objects["layers"]).to("cpu"))
+    assert_same_tensors(objects["layers"].state_dict(), load_file(SECOND / "state.safetensors"))
+    assert objects["layers"].joined.allow_fp8
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_state_dict_of_fab7b93(assign):
+    def weights(*stack):
+        return [random_weight(*stack, *size) for size in ((32, 64), (32, 64), (64, 32))]
+
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    parts = map(fp4.nn.Linear, weights(), (zeros(32), zeros(32), None))
+    layers = {
+        "joined": fp4.nn.Linear(random_weight(40, 64), zeros(40), activations="fp4"),
+        "mlp": fp4.nn.GatedMLP(*parts, activation=fp4.ClampedSwiGLU(1.5, 1.702, 1.0)),
+        "biased": fp4.nn.Experts(
+            *weights(3),
+            biases=[zeros(3, 32), zeros(3, 32), zeros(3, 64)],
+            activation=fp4.ClampedSwiGLU(7.0, 1.702, 1.0),
+        ),
+        "ungated": fp4.nn.Experts(None, *weights(3)[1:], activation="relu2", weights_on_input=True),
+    }
+    layers = torch.nn.ModuleDict(layers)
+    layers.load_state_dict(load_file(SECOND / "state.safetensors"), assign=assign)
+    assert_second_outputs(layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "mode"),
+    [("converted", "logits", "fp4"), ("loaded", "logits", "fp4"), ("gpt-oss", "gpt-oss", "16bit")],
+)
+def test_the_pickled_models_of_fab7b93_run_and_save(name, output, mode, tmp_path):
+    model = torch.load(SECOND / "models.pt", weights_only=False)[name]
+    model.save_pretrained(tmp_path)
+    for opened in (model, fp4.load_model(tmp_path, device="cpu", activations=mode)):
+        assert torch.equal(opened(SECOND_EXPECTED["tokens"]).logits, SECOND_EXPECTED[output])
+
+
+def test_a_pickled_gpt_oss_saves_its_fused_experts_in_a_new_process(tmp_path):
+    script = f"""
+import torch
+models = torch.load({str(SECOND / "models.pt")!r}, weights_only=False)
+models["gpt-oss"].save_pretrained({str(tmp_path)!r})
+"""
+    run_python("-c", script)
+    folders = tmp_path, ROOT / "tests/data/families/gpt-oss"
+    saved, exported = (load_file(folder / "model.safetensors") for folder in folders)
+    assert saved.keys() == exported.keys()
+
+
+def test_the_tuning_table_of_fab7b93(tmp_path):
+    (tmp_path / "tables").mkdir()
+    table = shutil.copy(SECOND / "some_gpu.json", tmp_path / "tables")
+    script = """
+import torch
+import hybrid_fp4 as fp4
+card = {"arch": "sm_90", "gpu": "Some GPU", "a_dtype": torch.bfloat16}
+print(fp4.explain("gemm", 512, 4096, 4096, allow_fp8=True, **card).kernel)
+print(fp4.explain("gemm", 384, 1024, 8192, **card).kernel)
+"""
+    with open(table) as file:
+        fastest = [min(times, key=times.get) for times in json.load(file)["entries"].values()]
+    assert run_python("-c", script, HYBRID_FP4_CACHE=tmp_path).split() == fastest
 
 
 @pytest.mark.parametrize(
