@@ -162,7 +162,7 @@ def test_a_tensor_is_refused_by_name(key, value, error, tmp_path):
         ("modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ("modelopt", {"group_size": 32}, "group_size"),
         ("modelopt", {"quant_method": "gptq"}, "gptq"),
-        ("compressed-tensors", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("compressed-tensors", {"transform_config": {"rotations": ["R1"]}}, "transform_config"),
         ("compressed-tensors", {"format": "mxfp4-pack-quantized"}, "mxfp4"),
         (
             "compressed-tensors",

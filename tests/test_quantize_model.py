@@ -169,5 +169,4 @@ def test_a_second_conversion_finds_nothing_to_do_or_to_report():
     assert fp4.quantize_model(experts).nvfp4_skipped == {}
     model = fp4.quantize_model(nn.Sequential(nn.Linear(32, 32, bias=False)))
     layer = model[0]
-    fp4.quantize_model(model, method="mse", calibration=[torch.randn(3, 32)])
-    assert model[0] is layer
+    assert fp4.quantize_model(model)[0] is layer

@@ -1,7 +1,8 @@
 """How much each column of a weight matters: the mean square of the input that meets it."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ from tqdm import tqdm
 
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.errors import describe
-from hybrid_fp4.models import experts
+from hybrid_fp4.models import experts, padding
 from hybrid_fp4.models.experts import DOWN, GATE, UP, Form
 
 # An expert that few tokens reach leans on the layer's mean, which counts as this many tokens.
 _PRIOR_TOKENS = 16
+
+MaskOfLayer = Callable[[], torch.Tensor | None]
 
 
 class _Squares:
@@ -44,18 +47,20 @@ def measure_importance(
     Only those sums are kept, so memory does not grow with the inputs.
     """
     squares: dict[str, _Squares] = {}
+    masks: padding.Masks = {}  # Those of the call that is running.
     with contextlib.ExitStack() as stack:
         for name in layers:
             module = model.get_submodule(name)
             own = {key: _Squares(weight) for key, weight in experts.weights_of(module).items()}
-            squares |= {f"{name}.{key}": one for key, one in own.items()}
+            squares |= {f"{name}.{key}": sums for key, sums in own.items()}
             form = experts.form_of(module)
-            hook = partial(_see_experts, form, own) if form else partial(_see_linear, own)
+            see = partial(_see_experts, form) if form else _see_linear
+            hook = partial(see, own, partial(padding.mask_for_layer, model, name, masks))
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-        _run(model.eval(), calibration)
-    means = {name: one.mean() for name, one in squares.items()}
+        _run(model.eval(), calibration, masks)
+    means = {name: sums.mean() for name, sums in squares.items()}
     for name, mean in means.items():
         if not mean.isfinite().all():
             raise ValueError(f"calibration must stay finite, got a NaN or an infinity at {name}")
@@ -63,7 +68,7 @@ def measure_importance(
 
 
 @torch.no_grad()
-def _run(model: torch.nn.Module, calibration: Iterable[Any]) -> None:
+def _run(model: torch.nn.Module, calibration: Iterable[Any], masks: padding.Masks) -> None:
     device = next(model.parameters()).device
 
     def placed(value: Any) -> Any:
@@ -73,9 +78,27 @@ def _run(model: torch.nn.Module, calibration: Iterable[Any]) -> None:
     for item in tqdm(calibration, "Calibrating", unit=" inputs"):
         is_empty = False
         args, kwargs = _as_call(model, item)
-        model(*map(placed, args), **{key: placed(value) for key, value in kwargs.items()})
+        args, kwargs = list(map(placed, args)), {key: placed(kwargs[key]) for key in kwargs}
+        names = _positional_names(model)[: len(args)]
+        inputs = dict(zip(names, args, strict=False)) | kwargs
+        found = padding.masks_in(model, inputs)
+        masks.clear()
+        if found and len(names) == len(args) and padding.can_split(model, inputs, found):
+            for sample in padding.split(model, inputs, found):
+                model(**sample)
+        else:
+            masks.update(found)
+            model(*args, **kwargs)
     if is_empty:
         raise ValueError("calibration must yield an input, got none")
+
+
+def _positional_names(model: torch.nn.Module) -> list[str]:
+    """A wrapper that takes `*args`, as those of peft and `torch.compile` do, has its child's."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [value.name for value in parameters if value.kind is value.POSITIONAL_OR_KEYWORD]
+    children = list(model.children())
+    return _positional_names(children[0]) if not names and len(children) == 1 else names
 
 
 def _as_call(model: torch.nn.Module, item: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -102,26 +125,29 @@ def _as_call(model: torch.nn.Module, item: Any) -> tuple[Sequence[Any], Mapping[
     return args, kwargs
 
 
-def _see_linear(squares: dict[str, _Squares], module: Any, args: Any, kwargs: Any) -> None:
+def _see_linear(
+    squares: dict[str, _Squares], mask: MaskOfLayer, module: Any, args: Any, kwargs: Any
+) -> None:
     x = args[0] if args else kwargs["input"]
-    squares["weight"].add(0, x.reshape(-1, x.shape[-1]))
+    squares["weight"].add(0, x.reshape(-1, x.shape[-1])[padding.real_rows(x, mask())])
 
 
 def _see_experts(
-    form: Form, squares: dict[str, _Squares], module: Any, args: Any, kwargs: Any
+    form: Form, squares: dict[str, _Squares], mask: MaskOfLayer, module: Any, args: Any, kwargs: Any
 ) -> None:
     """The module keeps the input of `down_proj` to itself, so that is computed again here."""
     x, *routing = list(args) + list(kwargs.values())
     weights, biases = form.stacks_of(module), form.biases_of(module)
     x, count = x.reshape(-1, x.shape[-1]).to(weights[UP]), len(weights[UP])
+    is_real = padding.real_rows(x if routing else x.chunk(count)[0], mask())
     epilogue = Epilogue.of(form.gated, form.activation)
     for expert in range(count):
         if routing:
-            index = next(one for one in routing if not one.is_floating_point())
-            rows = x[(index.reshape(len(x), -1) == expert).any(1).to(x.device)]
+            index = next(tensor for tensor in routing if not tensor.is_floating_point())
+            rows = x[(index.reshape(len(x), -1) == expert).any(1).to(x.device) & is_real]
         else:  # Llama 4 gives each expert every token, with zeros for those that did not pick it.
             rows = x.chunk(count)[expert]
-            rows = rows[rows.any(1)]
+            rows = rows[rows.any(1) & is_real]
         products = {}
         for name in weights.keys() - {DOWN}:
             squares[name].add(expert, rows)

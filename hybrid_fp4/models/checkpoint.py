@@ -97,11 +97,11 @@ class Checkpoint:
         scale = self.shards.read(entry.keys[BLOCK_SCALES])
         name = self._with_file(entry.keys[BLOCK_SCALES])
         if out.ndim == 2:
-            matrices.dequantize_fp8(values, scale, name, self.scheme, out)
+            matrices.dequantize_fp8(values, scale, name, self.scheme.fp8_block, out)
         elif out.ndim == 3 and (scale.numel() == 1 or len(scale) == len(out)):
             for index, matrix in enumerate(out):
                 own = scale if scale.numel() == 1 else scale[index]
-                matrices.dequantize_fp8(values[index], own, name, self.scheme, matrix)
+                matrices.dequantize_fp8(values[index], own, name, self.scheme.fp8_block, matrix)
         else:
             raise entry.refusal("it is no matrix, nor a stack of them with scales for each")
         if out.numel() and not out.is_meta and not all(end.isfinite() for end in out.aminmax()):

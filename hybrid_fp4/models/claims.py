@@ -7,16 +7,18 @@ from typing import Any
 
 from hybrid_fp4.core.errors import UnsupportedError
 
+_DRAFT = r"(^|\.)mtp[._]"
 # The cache, attention and the inputs of unquantized layers stay in 16 bits, and need no scales.
 # Rotary frequencies are computed, and draft layers serve only speculative decoding.
 _NEEDLESS = (
     r"\.([qkv]_(scale|zero_point)|[kv]_bias|prob_scale)$",
     r"\.(in|out)put_(global_)?scale$",
     r"\.(rotary_emb\.inv_freq|position_ids)$",
-    r"(^|\.)mtp[._]",
+    _DRAFT,
 )
 _DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _DRAFT_INPUTS = re.compile(r"\.layers\.\d+\.(eh_proj|enorm|hnorm)\.")
+DECODER_LAYERS = r"(^|(^|\.)(model|backbone|language_model)\.)layers\."
 OTHER_MODALITY = re.compile(r"vision|visual|audio|projector|patch_merge")
 
 
@@ -35,6 +37,9 @@ def untie(model: Any, quantized: Collection[str]) -> None:
     if model.all_tied_weights_keys and not ties:
         model.config.tie_word_embeddings = False
         model.config.get_text_config().tie_word_embeddings = False
+    if ties != model.all_tied_weights_keys:
+        # `tie_weights` finds the ties anew from this, which is otherwise that of the class.
+        model._tied_weights_keys = dict(ties)
     model.all_tied_weights_keys = ties
 
 
@@ -49,18 +54,16 @@ def refuse_missing(model: Any, present: Collection[str], quantized: Collection[s
             raise ValueError(f"the checkpoint lacks {name}")
 
 
-def refuse_unused(model: Any, keys: Sequence[str], may_be_a_part: bool) -> None:
-    """`may_be_a_part` says that the user chose the class, perhaps one with no tower or no head."""
+def refuse_unused(model: Any, keys: Sequence[str], may_be_a_part: bool) -> list[str]:
+    """`may_be_a_part` says that the user chose the class, perhaps one with no tower or no head.
+    The result is the keys of that tower or head."""
     config = model.config.get_text_config()
     patterns = [*_NEEDLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
     if layers := getattr(config, "num_hidden_layers", None):
         drafts = max(getattr(config, name, None) or 0 for name in _DRAFT_LAYER_COUNTS)
         # With no sign of a draft layer, it is a real one that the config fails to count.
         drafts = drafts or int(any(map(_DRAFT_INPUTS.search, keys)))
-        patterns += [
-            rf"(^|(^|\.)(model|backbone|language_model)\.)layers\.{layers + index}\."
-            for index in range(drafts)
-        ]
+        patterns += [rf"{DECODER_LAYERS}{layers + index}\." for index in range(drafts)]
     needless = re.compile("|".join(patterns))
     left = [key for key in keys if not needless.search(key)]
     if may_be_a_part and (foreign := {key for key in left if _is_foreign(model, key)}):
@@ -72,10 +75,11 @@ def refuse_unused(model: Any, keys: Sequence[str], may_be_a_part: bool) -> None:
             f"hybrid_fp4 cannot apply the checkpoint's {_listed(left)}, "
             "and leaving that out would make the model wrong"
         )
+    return [key for key in keys if may_be_a_part and _is_foreign(model, key)]
 
 
 def _is_foreign(model: Any, key: str) -> bool:
-    if "lm_head." in key:
+    if "lm_head." in key and not re.search(_DRAFT, key):
         return model.get_output_embeddings() is None
     return not model.config.sub_configs and bool(OTHER_MODALITY.search(key))
 

@@ -14,6 +14,7 @@ from hybrid_fp4.models.files import read_json
 
 # The last three can name code, which transformers would fetch and run.
 _DROPPED = ("quantization_config", "auto_map", "attn_implementation", "experts_implementation")
+_BASE = transformers.MODEL_MAPPING
 _CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _IMAGE_TEXT = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
@@ -42,6 +43,12 @@ def generation_config(folder: Path) -> Any:
 def model_class(config: Any, keys: Iterable[str]) -> tuple[Any, Any]:
     """Also its config. It is the image-text class, unless the checkpoint's tower was removed."""
     kind = type(config)
+    if kind in _BASE and not getattr(config.get_text_config(), "tie_word_embeddings", False):
+        # A model that was saved without its head has none to load, unless the head is tied.
+        base: Any = _BASE[kind]
+        is_named = config.architectures == [getattr(base, "__name__", None)]
+        if is_named and not any("head." in key for key in keys if key.count(".") < 3):
+            return base, config
     if kind in _IMAGE_TEXT and (kind not in _CAUSAL or any(map(OTHER_MODALITY.search, keys))):
         return _IMAGE_TEXT[kind], config
     causal: Any = _CAUSAL[kind]

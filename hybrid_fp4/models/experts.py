@@ -12,7 +12,7 @@ from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
 from hybrid_fp4.models.recognition import matching_activation
 from hybrid_fp4.nn import Experts
 from hybrid_fp4.nn.experts import PROJECTIONS
-from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, PARTS
+from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE, PARTS
 
 GATE, UP, DOWN = PROJECTIONS
 GATE_UP = "gate_up_proj"
@@ -32,6 +32,11 @@ class Form(NamedTuple):
     def parameters(self) -> dict[str, tuple[str, ...]]:
         """The module's two weights, and the projections that each holds."""
         return ({GATE_UP: (GATE, UP)} if self.gated else {UP: (UP,)}) | {DOWN: (DOWN,)}
+
+    @property
+    def is_usually_fused(self) -> bool:
+        """ModelOpt keeps Llama 4's and GPT-OSS's fused, with one global scale for a whole stack."""
+        return self.weights_on_input or self.has_bias
 
     def split(self, parameter: str, tensor: torch.Tensor, dim: int) -> dict[str, torch.Tensor]:
         """Views by projection, of a tensor whose `dim` runs along the N of that parameter."""
@@ -126,26 +131,59 @@ def build(
         **options,
     )
     layer.fused_form = form if is_fused else None
+    layer.source_form = form
     return layer
 
 
-def fuse_state(state: dict[str, torch.Tensor], name: str, form: Form, experts: int) -> None:
-    """Rewrites the entries of one layer as ModelOpt stores Llama 4's and GPT-OSS's."""
+def fuse_state(state: dict[str, torch.Tensor], name: str, module: Any) -> None:
+    """Rewrites a layer's NVFP4 entries as ModelOpt stores Llama 4's and GPT-OSS's, if it is such.
+
+    The layer itself may be of floats, since the state can be another model's.
+    """
+    if f"{name}.0.{DOWN}.{GLOBAL_SCALE}" not in state:
+        return
+    if isinstance(module, Experts):
+        is_fused = getattr(module, "fused_form", None) is not None
+        form = getattr(module, "fused_form" if is_fused else "source_form", None)
+    else:
+        form = form_of(module)
+        is_fused = form is not None and form.is_usually_fused
+    if form is None:
+        return
+    count = next(i for i in itertools.count() if f"{name}.{i}.{DOWN}.{CODES}" not in state)
+    keys = {
+        (parameter, part): [[f"{name}.{i}.{own}.{part}" for i in range(count)] for own in parts]
+        for parameter, parts in form.parameters.items()
+        for part in PARTS
+    }
+    scales = [rows for (_, part), rows in keys.items() if part in (GLOBAL_SCALE, INPUT_SCALE)]
+    # Experts whose scales do not fit the fused form are saved one by one, which also loads.
+    if is_fused and all(_can_share(state, rows) for rows in scales):
+        for (parameter, part), rows in keys.items():
+            if rows[0][0] in state:
+                tensors = [[state.pop(key) for key in row] for row in rows]
+                suffix = "" if part == CODES else f"_{part}"
+                state[f"{name}.{parameter}{suffix}"] = _fused(tensors, part, form)
     for parameter, projections in form.parameters.items():
-        for part in PARTS:
-            keys = [[f"{name}.{i}.{one}.{part}" for i in range(experts)] for one in projections]
-            if keys[0][0] not in state:
-                continue
-            tensors = [[state.pop(key) for key in own] for own in keys]
-            if part in (CODES, BLOCK_SCALES):
-                stacks = [torch.stack([one.view(torch.uint8) for one in own]) for own in tensors]
-                fused = form.join(stacks).mT.contiguous().view(tensors[0][0].dtype)
-            else:
-                scales, *others = map(torch.stack, tensors)
-                if not all(map(scales.equal, others)):
-                    raise ValueError(f"{name} is saved fused, so gate and up must share a {part}")
-                fused = scales[0].clone() if len(scales.unique()) == 1 else scales
-            state[f"{name}.{parameter}" + f"_{part}" * (part != CODES)] = fused
-        if form.has_bias:
-            biases = [state.pop(f"{name}.{one}_bias") for one in projections]
-            state[f"{name}.{parameter}_bias"] = form.join(biases)
+        bias_keys = [f"{name}.{projection}_bias" for projection in projections]
+        if form.has_bias and all(key in state for key in bias_keys):
+            state[f"{name}.{parameter}_bias"] = form.join([state.pop(key) for key in bias_keys])
+
+
+def _can_share(state: Mapping[str, torch.Tensor], keys: list[list[str]]) -> bool:
+    """Whether each expert has one such scale for all these projections, or none has any."""
+    scales = [[state.get(key) for key in row] for row in keys]
+    if all(scale is None for row in scales for scale in row):
+        return True
+    if any(scale is None or scale.numel() != 1 for row in scales for scale in row):
+        return False
+    return len({tuple(float(state[key]) for key in row) for row in keys}) == 1
+
+
+def _fused(tensors: list[list[torch.Tensor]], part: str, form: Form) -> torch.Tensor:
+    """`tensors` holds one part, by projection and then by expert."""
+    if part in (CODES, BLOCK_SCALES):
+        stacks = [torch.stack([matrix.view(torch.uint8) for matrix in row]) for row in tensors]
+        return form.join(stacks).mT.contiguous().view(tensors[0][0].dtype)
+    scales = torch.stack([scale.reshape(()) for scale in tensors[0]])
+    return scales[0].clone() if len(scales.unique()) == 1 else scales

@@ -1,5 +1,6 @@
 """A checkpoint's files: JSON and safetensors, and nothing that could hold code."""
 
+import contextlib
 import json
 import os
 import re
@@ -111,6 +112,25 @@ def tensor_files(folder: Path) -> list[str]:
     return sorted({SINGLE_FILE, *_read_index(folder).values()})
 
 
+@contextlib.contextmanager
+def replacing_weights(folder: Path, variant: str | None) -> Iterator[None]:
+    """After a save into `folder`, deletes what is left of the weights that it replaced.
+
+    `save_pretrained` leaves a single file beside new shards, an index beside a new single file, and
+    any shard that is not named like its own. Another reader could take those for the model.
+    """
+    suffix = f".{variant}" if variant else ""
+    single, index = f"model{suffix}.safetensors", f"model.safetensors.index{suffix}.json"
+    old = {single, index}
+    with contextlib.suppress(ValueError):  # A damaged index names no files to delete.
+        old.update(_read_index(folder, index).values())
+    yield
+    shard = re.compile(rf"model{re.escape(suffix)}-\d{{5}}-of-\d{{5}}\.safetensors")
+    shards = [path.name for path in folder.iterdir() if shard.fullmatch(path.name)]
+    for name in old - ({index, *shards} if shards else {single}):
+        (folder / name).unlink(missing_ok=True)
+
+
 def _weight_map(folder: Path) -> dict[str, str]:
     """Empty for a single file."""
     weight_map = _read_index(folder)
@@ -123,15 +143,15 @@ def _weight_map(folder: Path) -> dict[str, str]:
     return weight_map
 
 
-def _read_index(folder: Path) -> dict[str, str]:
-    if not (folder / INDEX).exists():
+def _read_index(folder: Path, index: str = INDEX) -> dict[str, str]:
+    if not (folder / index).exists():
         return {}
-    weight_map = read_json(folder / INDEX).get("weight_map")
+    weight_map = read_json(folder / index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{folder / INDEX} must have a weight_map")
+        raise ValueError(f"{folder / index} must have a weight_map")
     for name in weight_map.values():
         if not isinstance(name, str) or "/" in name or not name.endswith(".safetensors"):
-            raise ValueError(f"{folder / INDEX} must name safetensors beside it, got {name!r}")
+            raise ValueError(f"{folder / index} must name safetensors beside it, got {name!r}")
     return weight_map
 
 

@@ -1,6 +1,7 @@
 """Loads the quantized weights of a model, after transformers has loaded all the others."""
 
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -35,10 +36,18 @@ class Filler:
         layers: dict[str, Layer],
         activations: str,
         allow_fp8: bool,
+        dtype: torch.dtype,
     ) -> None:
         self._model, self._checkpoint, self._layers = model, checkpoint, layers
         self._activations, self._allow_fp8 = activations, allow_fp8
         self._read_weights = weight_reads.find(model)
+        patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+        self._in_fp32 = {
+            name
+            for name, layer in layers.items()
+            for parameter in layer.parameters
+            if any(re.search(pattern, f"{name}.{parameter}") for pattern in patterns)
+        }
         self._w4a4 = {name for name, layer in layers.items() if self._can_run_w4a4(layer)}
         if activations == "fp4" and not self._w4a4:
             raise UnsupportedError(
@@ -79,8 +88,10 @@ class Filler:
             return False
         scheme, entries = self._checkpoint.scheme, list(layer.every_entry())
         lacking = [entry for entry in entries if not self._checkpoint.has_input_scale(entry)]
+        if scheme.fits_input_scale(entries[0].key):
+            return True
         if len(lacking) == len(entries):
-            return scheme.fits_input_scale(entries[0].key)
+            return False
         # "auto" refuses too, so that a checkpoint which loads on one GPU loads on all.
         if lacking and self._activations != "16bit":
             raise ValueError(
@@ -91,10 +102,9 @@ class Filler:
 
     def _withhold(self, name: str, layer: Layer) -> None:
         module, size = self._model.get_submodule(name), 0.0
-        keeps_fp32 = any(part in name for part in self._model._keep_in_fp32_modules_strict or ())
         for parameter in layer.parameters:
             like = getattr(module, parameter).detach()
-            like = like.float() if keeps_fp32 else like
+            like = like.float() if name in self._in_fp32 else like
             delattr(module, parameter)
             setattr(module, parameter, like)
             size += like.numel() * (NVFP4_BYTES if layer.kind == NVFP4 else like.element_size())
@@ -113,7 +123,9 @@ class Filler:
             matrices = self._read(layer.entries["weight"], module.weight.shape)
             weight, options["input_scale"] = stored.join(matrices, stacked=False)
             is_read = name in self._read_weights
-            built: Any = weight_reads.linear_for(module, weight, is_read, **options)
+            built: Any = weight_reads.linear_for(
+                module, weight, is_read, in_fp32=name in self._in_fp32, **options
+            )
         else:
             weights, input_scales = {}, {}
             for projection, matrices in self._read_experts(module, layer, layer.form).items():

@@ -1,4 +1,4 @@
-"""Our quantizer, which transformers calls while it loads and saves a model."""
+"""Our quantizer, which transformers calls while it loads a model."""
 
 import copy
 import functools
@@ -10,10 +10,19 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.models import claims, experts, files, naming, planning, recognition
+from hybrid_fp4.models import (
+    claims,
+    experts,
+    files,
+    naming,
+    passed_over,
+    planning,
+    recognition,
+    saving,
+)
 from hybrid_fp4.models.checkpoint import FP8, Checkpoint
 from hybrid_fp4.models.filling import Filler
-from hybrid_fp4.models.labels import label, layers_of, modelopt_settings
+from hybrid_fp4.models.labels import label
 from hybrid_fp4.models.scheme import MODELOPT, Settings, read_scheme
 from hybrid_fp4.nn.projection import FLOATS
 
@@ -54,6 +63,11 @@ class NVFP4Quantizer(HfQuantizer):
         super().__init__(quantization_config, pre_quantized=False)
         self._scheme = read_scheme(quantization_config.settings)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of GPT-OSS and Llama 4 models from earlier releases hold a quantizer."""
+        vars(self).update(state)
+        saving.wrap_save_pretrained()
+
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         places = device_map if isinstance(device_map, dict) else {}
         # accelerate computes on the CPU only if nothing lies elsewhere.
@@ -80,9 +94,12 @@ class NVFP4Quantizer(HfQuantizer):
             files.Shards(options.folder) if options.folder else _shards(kwargs["checkpoint_files"])
         )
         checkpoint = Checkpoint(shards, self._scheme)
-        layers = planning.plan(model, checkpoint, may_be_a_part=options.folder is None)
+        layers, unused, left_out = planning.plan(model, checkpoint, options.folder is None)
         claims.untie(model, layers)
-        self._filler = Filler(model, checkpoint, layers, options.activations, options.allow_fp8)
+        self._filler = Filler(
+            model, checkpoint, layers, options.activations, options.allow_fp8, dtype
+        )
+        self._passed_over = passed_over.read(checkpoint, unused, left_out, options.settings)
         self._dequantized = {name for name, layer in layers.items() if layer.kind == FP8}
         self._spellings = naming.other_spellings(model)
         # The plan has accounted for every tensor, and transformers would report ours as unexpected.
@@ -111,18 +128,10 @@ class NVFP4Quantizer(HfQuantizer):
             or name in self._dequantized
         }
         label(model, skipped)
-        # MiniMax's config asks for draft layers, which were passed over, and `generate` would stop.
-        if getattr(getattr(model, "generation_config", None), "use_mtp", False):
-            model.generation_config.use_mtp = False
-        prepare_for_saving(model)
+        vars(self).pop("_passed_over").attach_to(model)
+        saving.prepare(model)
+        saving.relabel(model, model)
         return model.requires_grad_(False).eval()
-
-    def get_state_dict_and_metadata(self, model: Any) -> Any:
-        state = model.state_dict()
-        for name, layer in model.named_modules(remove_duplicate=False):
-            if form := getattr(layer, "fused_form", None):
-                experts.fuse_state(state, name, form, layer.num_experts)
-        return state, {}
 
     def is_serializable(self) -> bool:
         return True
@@ -156,29 +165,7 @@ def _detach_from_files(model: torch.nn.Module) -> None:
 
 @functools.cache
 def register_quantizer() -> None:
-    """Takes names that transformers has no use for, so that nothing which worked changes."""
+    """Takes only names that transformers has no use for, so nothing that worked changes."""
     auto.register_quantizer(_METHOD)(NVFP4Quantizer)
     if MODELOPT not in auto.AUTO_QUANTIZATION_CONFIG_MAPPING:
         auto.register_quantization_config(MODELOPT)(NVFP4Config)
-
-
-def prepare_for_saving(model: Any) -> None:
-    """Has `save_pretrained` write the model as ModelOpt would have."""
-    register_quantizer()
-    for config in (model.config, model.config.get_text_config()):
-        vars(config).pop("quantization_config", None)
-    vars(model).pop("hf_quantizer", None)
-    if not (ours := layers_of(model)):
-        return
-    claims.untie(model, ours)
-    naming.keep_numbered_projections(model)
-    naming.keep_scales_with_codes(model, ours)
-    modules = model.named_modules(remove_duplicate=False)
-    plain = [name for name, one in modules if recognition.is_layer(one)]
-    model.config.quantization_config = settings = modelopt_settings(
-        dict(zip(naming.stored_names(model, ours), ours.values(), strict=True)),
-        naming.stored_names(model, plain),
-    )
-    # With a quantizer, `save_pretrained` ignores its `state_dict`, so most models go without.
-    if any(getattr(layer, "fused_form", None) for layer in ours.values()):
-        model.hf_quantizer = NVFP4Quantizer(NVFP4Config(settings))

@@ -26,9 +26,7 @@ def checked_nvfp4(
     for part, tensor in parts.items():
         name = names[part]
         if part in (GLOBAL_SCALE, INPUT_SCALE) and scheme.divides and tensor.is_floating_point():
-            tensor, name = 1 / tensor.float(), f"1 / {name}"
-            if part == INPUT_SCALE:
-                tensor = tensor.masked_fill(tensor.isposinf(), 0)  # Never calibrated.
+            tensor, name = inverted(part, tensor), f"1 / {name}"
         try:
             stored.check_part(part, name, tensor, rows, k)
         except TypeError as error:
@@ -37,6 +35,13 @@ def checked_nvfp4(
     if rows and k and (zeroed := _zeroed_part(checked)):
         raise ValueError(f"{names[zeroed]} is damaged: it holds only zeros")
     return checked
+
+
+def inverted(part: str, divisor: torch.Tensor) -> torch.Tensor:
+    """A global or input scale that divides, as one that multiplies."""
+    scale = 1 / divisor.float()
+    # An input's divisor is zero if it was never calibrated.
+    return scale.masked_fill(scale.isposinf(), 0) if part == INPUT_SCALE else scale
 
 
 def _zeroed_part(matrix: StoredMatrix) -> str | None:
@@ -68,11 +73,11 @@ def unfused(parts: StoredMatrix, name: str, experts: int, rows: int, k: int) -> 
 
 
 def dequantize_fp8(
-    values: torch.Tensor, scale: torch.Tensor, name: str, scheme: Scheme, out: torch.Tensor
+    values: torch.Tensor, scale: torch.Tensor, name: str, block: Sequence[int], out: torch.Tensor
 ) -> None:
     """Fills `out` from an FP8 matrix with a scale for all of it, or for each row or block.
 
-    `name` is what an error calls the scale.
+    `name` is what an error calls the scale. `block` is empty if its size is not known.
     """
     if scale.dtype == torch.uint8:  # MXFP8's powers of two.
         scale = scale.view(torch.float8_e8m0fnu)
@@ -84,7 +89,7 @@ def dequantize_fp8(
     # ModelOpt stores block scales as [rows, 1, columns, 1].
     scale = scale.flatten(1) if scale.ndim > 1 else scale.reshape(-1, 1)
     scale = scale.to(out.device)
-    block_rows, block_k = _fp8_block(values.shape, scale.shape, name, scheme)
+    block_rows, block_k = _fp8_block(values.shape, scale.shape, name, block)
     rows, k = values.shape
     for part in row_slices(0, rows, k):
         own = scale[torch.arange(part.start, part.stop, device=out.device) // block_rows]
@@ -92,11 +97,11 @@ def dequantize_fp8(
 
 
 def _fp8_block(
-    shape: Sequence[int], scales: Sequence[int], name: str, scheme: Scheme
+    shape: Sequence[int], scales: Sequence[int], name: str, given: Sequence[int]
 ) -> Sequence[int]:
     """The last block along a side may be short, so the shapes alone can leave the size open."""
     even = [max(side // count, 1) for side, count in zip(shape, scales, strict=True)]
-    for block in (scheme.fp8_block or _USUAL_FP8_BLOCK, even):
+    for block in (given or _USUAL_FP8_BLOCK, even):
         if list(map(ceil_div, shape, block)) == list(scales):
             return block
     raise UnsupportedError(f"{name} is {list(scales)}, which fits no blocks of {list(shape)}")

@@ -8,7 +8,7 @@ import torch
 from hybrid_fp4.models import claims, experts, naming
 from hybrid_fp4.models.checkpoint import FP8, NVFP4, PLAIN, Checkpoint, Entry
 from hybrid_fp4.models.experts import Form
-from hybrid_fp4.nn.stored import BLOCK_SCALES
+from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, INPUT_SCALE
 
 Parts = dict[tuple[int, str] | None, Entry]
 """The entries that make one target, by `naming.Place.part`."""
@@ -35,7 +35,15 @@ class Layer(NamedTuple):
         return (entry for several in self.entries.values() for entry in several)
 
 
-def plan(model: Any, checkpoint: Checkpoint, may_be_a_part: bool) -> dict[str, Layer]:
+class Plan(NamedTuple):
+    layers: dict[str, Layer]
+    passed_over: list[Entry]
+    """What the model has no use for, and a save must hold all the same."""
+    left_out: list[str]
+    """The keys of a tower or a head that the model's class lacks."""
+
+
+def plan(model: Any, checkpoint: Checkpoint, may_be_a_part: bool) -> Plan:
     """Also refuses a checkpoint whose other tensors are not exactly those of the model."""
     forms = {name: form for name, one in model.named_modules() if (form := experts.form_of(one))}
     places = naming.places_of(checkpoint.entries, model, forms)
@@ -66,10 +74,27 @@ def plan(model: Any, checkpoint: Checkpoint, may_be_a_part: bool) -> dict[str, L
             checkpoint.require_shape(parts[None], shapes[name])
     claims.refuse_missing(model, present, layers)
     unused = [entry.key for entry in checkpoint.entries.values() if entry.key not in used]
-    claims.refuse_unused(model, unused, may_be_a_part)
+    left_out = claims.refuse_unused(model, unused, may_be_a_part)
     for layer in layers.values():
         _check_kinds(layer)
-    return layers
+    return Plan(layers, _passed_over(checkpoint, layers, used | set(left_out)), left_out)
+
+
+def _passed_over(checkpoint: Checkpoint, layers: dict[str, Layer], taken: set[str]) -> list[Entry]:
+    """An FP8 layer is saved in 16 bits, and an engine would refuse an input scale beside that."""
+    entries = [entry for layer in layers.values() for entry in layer.every_entry()]
+    for entry in entries:
+        if entry.kind == FP8:
+            start = entry.key.removesuffix(CODES) if entry.key.endswith(CODES) else f"{entry.key}_"
+            taken.add(start + INPUT_SCALE)
+    unread_scales = [
+        Entry(NVFP4, {INPUT_SCALE: entry.keys[INPUT_SCALE]})
+        for entry in entries
+        if entry.kind == NVFP4 and not checkpoint.has_input_scale(entry)
+    ]
+    return [
+        entry for entry in checkpoint.entries.values() if entry.key not in taken
+    ] + unread_scales
 
 
 def _sources_by_target(

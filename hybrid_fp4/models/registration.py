@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import cached_file
 
-from hybrid_fp4.models import files, scheme
+from hybrid_fp4.models import files, saving, scheme
 from hybrid_fp4.models.integration import NVFP4Config, register_quantizer
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
@@ -29,6 +29,7 @@ def register(activations: str, allow_fp8: bool) -> None:
 @functools.cache
 def _wrap_once() -> None:
     register_quantizer()
+    saving.wrap_save_pretrained()
     for owner, name, wrapper in (
         (PreTrainedConfig, "get_config_dict", _get_config_dict),
         (AutoQuantizationConfig, "from_dict", _from_dict),

@@ -16,12 +16,15 @@ DYNAMIC_INPUTS = "dynamic_input_scales"
 """Our own key: the model was saved in W4A4, with input scales that are fitted on each call.
 It is true, or lists the layers if that holds for only some of those without an input scale."""
 
+CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
+
 _MODELOPT_NAMES = {part: part for part in stored.PARTS}
 _COMPRESSED_NAMES = _MODELOPT_NAMES | {
     stored.CODES: "weight_packed",
     stored.GLOBAL_SCALE: "weight_global_scale",
     stored.INPUT_SCALE: "input_global_scale",
 }
+_FOLDED_INTO_WEIGHTS = ("weight_input", "weight_output")
 _PACKED = "nvfp4-pack-quantized"
 _W4A4, _W4A16 = "nvfp4", "w4a16_nvfp4"
 _FP8_ALGORITHM = re.compile(r"(mx)?fp8(_pb_wo|_per_channel_per_token|_block_scales)?")
@@ -46,6 +49,8 @@ class Scheme(NamedTuple):
 
     def reads_input_scale(self, key: str) -> bool:
         """Whether the layer that owns this tensor may run W4A4."""
+        if self.fits_input_scale(key):
+            return True
         return True in self.quantizes_inputs and self.weight_only.isdisjoint(_owners(key))
 
     def fits_input_scale(self, key: str) -> bool:
@@ -69,6 +74,7 @@ def find_settings(config: Settings, side_file: Settings) -> dict[str, Any]:
     chosen = next(filter(holds_nvfp4, found), found[0] if found else {})
     for other in found:
         chosen |= dict(_changes_of_meaning(other))
+        chosen |= {key: other[key] for key in CACHE_KEYS if other.get(key) and not chosen.get(key)}
     return chosen
 
 
@@ -91,6 +97,7 @@ def read_scheme(settings: Settings) -> Scheme:
         settings = _flattened(settings)
         for key, value in _changes_of_meaning(settings):
             raise _refusal(key, value, "checkpoints without it")
+        _check_transforms(settings.get("transform_config") or {})
         if _exporter(settings) == MODELOPT:
             return _modelopt(settings)
         if _exporter(settings) == COMPRESSED_TENSORS:
@@ -121,6 +128,21 @@ def _changes_of_meaning(settings: Settings) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if _CHANGES_THE_MEANING.search(key) and value and _lower(value) != "false":
             yield key, value
+
+
+def _check_transforms(config: Settings) -> None:
+    """The exporter has applied a rotation of a weight. Any other would have to run in each call."""
+    if unknown := [key for key, value in config.items() if value and key != "config_groups"]:
+        raise _refusal("transform_config", unknown, "only those with config_groups")
+    for name, group in (config.get("config_groups") or {}).items():
+        for step in group.get("apply") or ():
+            if _lower(step.get("location")) not in _FOLDED_INTO_WEIGHTS:
+                raise _refusal(
+                    f"transform_config.config_groups.{name}.location",
+                    step.get("location"),
+                    f"only rotations that are folded into the weights, at "
+                    f"{' or '.join(_FOLDED_INTO_WEIGHTS)}",
+                )
 
 
 def _modelopt(settings: Settings) -> Scheme:
@@ -167,8 +189,6 @@ def _check_group_size(where: str, size: object) -> None:
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
-    if settings.get("transform_config"):
-        raise _refusal("transform_config", list(settings["transform_config"]), "an empty one")
     sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
     if _lower(sparsity) != "dense":
         raise _refusal("sparsity_config.format", sparsity, "dense")

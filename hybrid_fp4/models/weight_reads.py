@@ -6,6 +6,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Self
 
 import torch
@@ -15,18 +16,57 @@ from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn import Linear
 
 _METADATA = ("device", "dtype", "is_cuda", "is_meta", "shape")
+# A constructor may pick the method that `forward` will call.
+_ENTRY_POINTS = ("forward", "__call__", "__init__", "generate", "encode", "decode")
 
 
 def find(model: torch.nn.Module) -> dict[str, bool]:
-    """The names of such layers. True for one that is better left unquantized, since its weight
-    is changed in place, or is multiplied by in place of a call."""
+    """The names of such layers. True for one that is better left unquantized, since a call of the
+    model changes its weight in place, or multiplies by it in place of a call."""
+    modules = list(model.named_modules(remove_duplicate=False))
+    called = _called_methods({type(module) for _, module in modules})
     found: dict[str, bool] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
+    for name, module in modules:
         kind: type = type(module)
-        for path, needs_floats in _reads_in(kind).items():
+        for path, methods in _reads_in(kind).items():
             for key in _layers_at(path, name, module):
-                found[key] = found.get(key, False) or needs_floats
+                found[key] = found.get(key, False) or not called.isdisjoint(methods)
     return found
+
+
+def _called_methods(kinds: set[type]) -> set[str]:
+    """The names that a call of the model may reach. Which object a name belongs to is not known,
+    so a name that any class mentions counts for all."""
+    mentions: dict[str, set[str]] = {}
+    for kind in kinds:
+        for name, method in _methods_of(kind):
+            mentions.setdefault(name, set()).update(_names_in(method.__code__))
+    called, pending = set(), set(_ENTRY_POINTS)
+    while pending:
+        called |= pending
+        pending = {other for name in pending for other in mentions.get(name, ())} - called
+    return called
+
+
+@functools.cache
+def _methods_of(kind: type) -> list[tuple[str, Any]]:
+    """With the getters of properties, and the overridden methods that `super()` reaches."""
+    methods = []
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if base is not torch.nn.Module else ():
+            function = member.fget if isinstance(member, property) else member
+            function = getattr(function, "__func__", function)
+            if inspect.isfunction(function) and inspect.isfunction(inspect.unwrap(function)):
+                methods.append((name, inspect.unwrap(function)))
+    return methods
+
+
+@functools.cache
+def _names_in(code: CodeType) -> set[str]:
+    """Strings count too, since they may go to `getattr`."""
+    names = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
+    inner = (value for value in code.co_consts if isinstance(value, CodeType))
+    return names.union(*map(_names_in, inner))
 
 
 def _layers_at(path: str, name: str, module: torch.nn.Module) -> list[str]:
@@ -37,18 +77,24 @@ def _layers_at(path: str, name: str, module: torch.nn.Module) -> list[str]:
 
 
 @functools.cache
-def _reads_in(kind: type) -> dict[str, bool]:
-    chains: set[str] = set()
-    for name, method in inspect.getmembers_static(kind, inspect.isfunction):
-        if "init" not in name.split("_") and method is not getattr(torch.nn.Module, name, None):
-            chains |= _attribute_chains(inspect.unwrap(method))
-    reads: dict[str, bool] = {}
-    for chain in chains:
-        path, found, rest = f"{chain}.".partition(".weight.")
-        if found:
-            use = rest.partition(".")[0]
-            needs_floats = use.endswith("_") or (use not in _METADATA and path not in chains)
-            reads[path] = reads.get(path, False) or needs_floats
+def _reads_in(kind: type) -> dict[str, set[str]]:
+    """For each path whose weight the class reads, the methods that need it in floats."""
+    chains_of = {
+        name: _attribute_chains(inspect.unwrap(method))
+        for name, method in inspect.getmembers_static(kind, inspect.isfunction)
+        if "init" not in name.split("_") and method is not getattr(torch.nn.Module, name, None)
+    }
+    all_chains = set().union(*chains_of.values())
+    reads: dict[str, set[str]] = {}
+    for name, chains in chains_of.items():
+        for chain in chains:
+            path, found, rest = f"{chain}.".partition(".weight.")
+            if found:
+                methods, use = reads.setdefault(path, set()), rest.partition(".")[0]
+                # The `data` of an NVFP4 weight is its codes, which would pass for a tensor.
+                is_direct = use.endswith("_") or use == "data"
+                if is_direct or (use not in _METADATA and path not in all_chains):
+                    methods.add(name)
     return reads
 
 
@@ -70,6 +116,10 @@ class ReadableWeight(NVFP4Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        name = getattr(function, "__name__", "")
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if name.endswith("_") and not name.endswith("__") and isinstance(target, cls):
+            raise _cannot_change(name)
         keywords = {name: _as_floats(value) for name, value in (kwargs or {}).items()}
         return function(*_as_floats(args), **keywords)
 
@@ -77,19 +127,35 @@ class ReadableWeight(NVFP4Tensor):
         if name.startswith("_") or name in self.__dataclass_fields__:
             raise AttributeError(name)
         if name.endswith("_"):
-            raise UnsupportedError(
-                f"the model calls {name} on an NVFP4 weight, which cannot change"
-            )
+            raise _cannot_change(name)
         return getattr(self.data if name in _METADATA else _as_floats(self), name)
 
     def __matmul__(self, other: Any) -> torch.Tensor:
         return _as_floats(self) @ _as_floats(other)
+
+    def __mul__(self, other: Any) -> torch.Tensor:
+        return _as_floats(self) * _as_floats(other)
+
+    def __truediv__(self, other: Any) -> torch.Tensor:
+        return _as_floats(self) / _as_floats(other)
+
+    def __add__(self, other: Any) -> torch.Tensor:
+        return _as_floats(self) + _as_floats(other)
+
+    def __sub__(self, other: Any) -> torch.Tensor:
+        return _as_floats(self) - _as_floats(other)
+
+    __rmul__, __radd__ = __mul__, __add__
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return _as_floats(self)[index]
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return _as_floats(self).to(*args, **kwargs)
+
+
+def _cannot_change(method: str) -> UnsupportedError:
+    return UnsupportedError(f"the model calls {method} on an NVFP4 weight, which cannot change")
 
 
 def _as_floats(value: Any) -> Any:
@@ -116,9 +182,22 @@ class ReadableLinear(Linear):
         return super()._apply(fn, recurse)
 
 
-def linear_for(module: Any, weight: NVFP4Tensor, is_read: bool, **options: Any) -> Linear:
+class Fp32Linear(ReadableLinear):
+    """Stands for a layer that a 16-bit model keeps in fp32, since its results may overflow fp16.
+
+    T5 casts the input of such a layer only if its weight is a real tensor, so this does it itself.
+    """
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.to(self._dtype))
+
+
+def linear_for(
+    module: Any, weight: NVFP4Tensor, is_read: bool, in_fp32: bool = False, **options: Any
+) -> Linear:
     """What takes the place of a `torch.nn.Linear`."""
     bias = None if module.bias is None else module.bias.to(weight.device)
     if is_read:
-        return ReadableLinear(weight, bias, module.weight.dtype, **options)
+        kind = Fp32Linear if in_fp32 else ReadableLinear
+        return kind(weight, bias, module.weight.dtype, **options)
     return Linear(weight, bias, **options)

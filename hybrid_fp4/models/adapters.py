@@ -1,0 +1,85 @@
+"""Adapters such as LoRA. They stay in floats, and the layer under one may become NVFP4."""
+
+import copy
+import re
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+_BASE_LAYER = "base_layer"
+# The children in which peft's modules hold the model that they adapt.
+_ADAPTED = (_BASE_LAYER, "base_model", "model", "lora_model")
+_LORA = re.compile(r"(^|_)lora(_|$)", re.IGNORECASE)
+
+
+def plain_name(name: str) -> str:
+    """What the layer was called before an adapter wrapped it."""
+    return name.replace(f".{_BASE_LAYER}", "")
+
+
+def wrappers_of(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:
+    """The adapters around the layer of this name, from the inside out."""
+    wrappers = []
+    while name.rpartition(".")[2] == _BASE_LAYER:
+        name = name.rpartition(".")[0]
+        wrappers.append(model.get_submodule(name))
+    return wrappers
+
+
+def is_in_adapter(model: torch.nn.Module, name: str) -> bool:
+    """By peft's classes, or by the name that LoRA has in other libraries."""
+    parent = model
+    for part in name.split("."):
+        if part not in _ADAPTED and (_is_pefts(parent) or _LORA.search(part)):
+            return True
+        parent = parent.get_submodule(part)
+    return False
+
+
+def _is_pefts(module: torch.nn.Module) -> bool:
+    is_defined_there = any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+    return is_defined_there or hasattr(type(module), "adapter_layer_names")
+
+
+def needs_float_weight(wrapper: Any) -> bool:
+    """Whether an adapter does more with its base layer than to call it, as DoRA does.
+
+    peft has dozens of methods and options, so the adapter is tried on a layer that hides its
+    weight. The trial runs on a shallow copy, with all adapters of the layer switched on.
+    """
+    layer = wrapper
+    while hasattr(layer, _BASE_LAYER):
+        layer = layer.base_layer
+    if type(layer) is not torch.nn.Linear:
+        return True
+    modes = {module: module.training for module in wrapper.modules()}
+    try:
+        trial = copy.copy(wrapper)
+        vars(trial)["_modules"] = wrapper._modules | {_BASE_LAYER: _HiddenWeight(layer)}
+        if _is_pefts(wrapper):
+            trial._active_adapter = wrapper._all_available_adapter_names()
+            trial._disable_adapters, trial.merged_adapters = False, []
+        with torch.no_grad():
+            # accelerate leaves a `forward` on the instance, which is bound to the original.
+            type(trial).forward(trial.eval(), layer.weight.new_zeros(1, 1, layer.in_features))
+    except Exception:  # Each method fails in its own way.
+        return True
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
+    return False
+
+
+class _HiddenWeight(torch.nn.Module):
+    """Has the shapes and types of a linear layer, and none of its weight's values."""
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.bias = layer.bias
+        weight = layer.weight
+        self.weight = SimpleNamespace(dtype=weight.dtype, device=weight.device, shape=weight.shape)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(*x.shape[:-1], self.out_features)
