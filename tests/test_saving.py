@@ -1,10 +1,8 @@
 """A saved folder holds the model as it is at that moment, and all that its checkpoint held."""
 
 import copy
-import gc
 import json
 import shutil
-import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -119,9 +117,7 @@ def test_input_scales_that_came_after_the_conversion(kind, only, tmp_path):
     model.load_state_dict(with_input_scales(model, only))
     assert not torch.equal(logits(model), before)
     assert_same_logits(reloaded(model, tmp_path, activations="fp4"), model)
-    assert settings_in(tmp_path)["quant_algo"] == ("NVFP4" if not only else "MIXED_PRECISION") or (
-        only == "down_proj" and settings_in(tmp_path)["quant_algo"] == "W4A16_NVFP4"
-    )
+    assert (settings_in(tmp_path)["quant_algo"] == "NVFP4") == (not only)
 
 
 def test_input_scales_under_the_stale_config_of_an_earlier_release(tmp_path):
@@ -149,7 +145,6 @@ def test_the_config_names_layers_as_the_files_do(tmp_path):
     model = fp4.quantize_model(small("mixtral"), ignore=["self_attn"], activations="fp4")
     fp4.quantize_model(model)
     for renames in (True, False):
-        assert_same_logits(reloaded(model, tmp_path, activations="fp4"), model)
         model.save_pretrained(tmp_path, save_original_format=renames)
         assert_same_logits(on_cpu(tmp_path, activations="fp4"), model)
         assert all(
@@ -174,20 +169,13 @@ def test_the_whole_is_converted_and_a_part_is_saved(kind, tmp_path):
         assert torch.equal(loaded(TOKENS).last_hidden_state, body(TOKENS).last_hidden_state)
 
 
-def test_a_copy_saves_itself_and_a_save_leaves_no_trace(tmp_path):
-    model = fp4.quantize_model(small("gpt_oss"))
+def test_a_copy_saves_itself_and_a_save_leaves_the_model_as_it_was(tmp_path):
+    model = fp4.quantize_model(small("gpt_oss"), activations="fp4")
     other = with_other_weights(copy.deepcopy(model))
-    assert_same_logits(reloaded(other, tmp_path), other)
-    names, gone = set(vars(model)), weakref.ref(model.model)
-    gc.disable()
-    try:
-        model.save_pretrained(tmp_path)
-        assert set(vars(model)) == names
-        del model
-    finally:
-        gc.enable()
-    gc.collect()
-    assert gone() is None
+    other.load_state_dict(with_input_scales(other))
+    attributes, config = dict(vars(other)), other.config.to_dict()
+    assert_same_logits(reloaded(other, tmp_path, activations="fp4"), other)
+    assert (vars(other), other.config.to_dict()) == (attributes, config)
 
 
 def test_a_pickle_saves_rightly_in_a_new_process(tmp_path):

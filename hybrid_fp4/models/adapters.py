@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from hybrid_fp4.core.errors import UnsupportedError
+
 _BASE_LAYER = "base_layer"
 # The children in which peft's modules hold the model that they adapt.
 _ADAPTED = (_BASE_LAYER, "base_model", "model", "lora_model")
@@ -69,6 +71,21 @@ def needs_float_weight(wrapper: Any) -> bool:
         for module, is_training in modes.items():
             module.training = is_training
     return False
+
+
+def forbid_merging(wrapper: torch.nn.Module) -> None:
+    """peft would take the codes of an NVFP4 weight for its values, and could overwrite them."""
+    if _is_pefts(wrapper):
+        vars(wrapper)["merge"] = _refuse_merging
+        if getattr(wrapper, "merged", False):
+            vars(wrapper)["unmerge"] = _refuse_merging
+
+
+def _refuse_merging(*args: Any, **kwargs: Any) -> None:
+    raise UnsupportedError(
+        "an adapter cannot be merged into an NVFP4 weight, or out of one; do that before "
+        "quantize_model"
+    )
 
 
 class _HiddenWeight(torch.nn.Module):

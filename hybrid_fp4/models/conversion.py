@@ -107,6 +107,8 @@ def quantize_model(
                 for name in aliases[first]:
                     placement.replace(model, name, converted)
                     del skipped[name]
+                    for wrapper in adapters.wrappers_of(model, name):
+                        adapters.forbid_merging(wrapper)
         recognition.fuse_mlps(model)
     finally:
         # Half a conversion is a sound model too, and must be saved as what it is.

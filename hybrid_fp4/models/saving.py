@@ -55,20 +55,20 @@ def wrap_save_pretrained() -> None:
 class WrapsOnUnpickling:
     """A module that holds one saves rightly in another process too."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
     def __init__(self) -> None:
         wrap_save_pretrained()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
 def prepare(root: torch.nn.Module) -> None:
     """For a module that has just gained NVFP4 layers. It may be a model, hold one, or be a part."""
     wrap_save_pretrained()
-    models = [module for module in root.modules() if isinstance(module, PreTrainedModel)]
-    is_part = any(type(module).__module__.startswith("transformers") for module in root.modules())
-    for module in models or [root] * is_part:
-        vars(module)["_nvfp4_saving"] = WrapsOnUnpickling()
+    is_theirs = any(type(part).__module__.startswith("transformers.") for part in root.modules())
+    for module in root.modules():
+        if isinstance(module, PreTrainedModel) or (module is root and is_theirs):
+            vars(module)["_nvfp4_saving"] = WrapsOnUnpickling()
 
 
 def relabel(model: Any, root: torch.nn.Module) -> None:
@@ -79,7 +79,7 @@ def relabel(model: Any, root: torch.nn.Module) -> None:
     _own_config(model, root.modules())
     vars(model).pop("hf_quantizer", None)
     algorithms = labels.algorithms_in(labels.scale_keys(model), _layer_names(model))
-    _write_label(model, algorithms, True)
+    _write_label(model, algorithms, renames=True)
 
 
 def _save(original: Callable[..., Any], call: inspect.BoundArguments, folder: Path) -> Any:
@@ -93,7 +93,8 @@ def _save(original: Callable[..., Any], call: inspect.BoundArguments, folder: Pa
         )
     state = _state_to_save(model, arguments["state_dict"])
     algorithms = labels.algorithms_in(state, _layer_names(model))
-    _fuse_experts(model, state)
+    for name, module in model.named_modules(remove_duplicate=False):
+        experts.fuse_state(state, name, module)
 
     # What follows changes a shallow copy, so a save leaves the model as it was.
     saved = copy.copy(model)
@@ -131,11 +132,6 @@ def _state_to_save(model: Any, given: State | None) -> State:
     return {
         key: value.clone() if key.startswith(repeats) else value for key, value in state.items()
     }
-
-
-def _fuse_experts(model: Any, state: State) -> None:
-    for name, module in model.named_modules(remove_duplicate=False):
-        experts.fuse_state(state, name, module)
 
 
 def _layer_names(model: Any) -> dict[str, None]:
@@ -204,8 +200,7 @@ def _has_a_false_label(model: Any) -> bool:
 def _own_config(model: Any, holders: Iterable[torch.nn.Module]) -> None:
     """Each of `holders` that refers to the model's config, or to a part of it, gets a copy."""
     copies: dict[int, Any] = {}
-    config = model.config
-    copy.deepcopy(config, copies)
+    copy.deepcopy(model.config, copies)
     for module in holders:
         for name, value in list(vars(module).items()):
             if isinstance(value, PreTrainedConfig) and id(value) in copies:
