@@ -7,6 +7,8 @@ import shutil
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 
 import hybrid_fp4 as fp4
@@ -17,6 +19,11 @@ SAVED = ROOT / "tests/data/saved-by-cdb8361"
 EXPECTED = load_file(SAVED / "expected.safetensors")
 SECOND = ROOT / "tests/data/saved-by-fab7b93"
 SECOND_EXPECTED = load_file(SECOND / "expected.safetensors")
+
+opens_pickled_models = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="transformers cannot open a newer release's pickles of its own models",
+)
 
 
 def unpickled():
@@ -154,6 +161,7 @@ def test_the_state_dict_of_fab7b93(assign):
     assert_second_outputs(layers)
 
 
+@opens_pickled_models
 @pytest.mark.parametrize(
     ("name", "output", "mode"),
     [("converted", "logits", "fp4"), ("loaded", "logits", "fp4"), ("gpt-oss", "gpt-oss", "16bit")],
@@ -165,6 +173,7 @@ def test_the_pickled_models_of_fab7b93_run_and_save(name, output, mode, tmp_path
         assert torch.equal(opened(SECOND_EXPECTED["tokens"]).logits, SECOND_EXPECTED[output])
 
 
+@opens_pickled_models
 def test_a_pickled_gpt_oss_saves_its_fused_experts_in_a_new_process(tmp_path):
     script = f"""
 import torch

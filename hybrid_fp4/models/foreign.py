@@ -4,6 +4,7 @@ A saved model has one `quantization_config`, so ours takes the place of the one 
 tensors. FP8 layers are therefore saved as floats. The other formats cannot be saved at all.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -92,7 +93,7 @@ def _needs_no_block(module: torch.nn.Module, weight: torch.Tensor, scale: torch.
     by_row = [[*stack, rows, 1]] + [[rows]] * (not stack)
     if type(module).__name__ == "CompressedTensorsFP8Linear":
         by_row.append([1, rows])
-    by_matrix = list(scale.shape[: len(stack)]) == stack and scale.numel() == sum(stack)
+    by_matrix = list(scale.shape[: len(stack)]) == stack and scale.numel() == math.prod(stack)
     return scale.numel() == 1 or by_matrix or list(scale.shape) in by_row
 
 
