@@ -130,7 +130,6 @@ for backend in ("auto", "ptx"):
 
 _RELEASED_OPS = (
     "combine(Tensor rows, Tensor places, Tensor weights) -> Tensor",
-    "listed_products(Tensor[] a, Tensor[] b, ScalarType dtype, str backend) -> Tensor[]",
     "product(str op, Tensor[] a, Tensor[] b, Tensor[] b2, str? activation, Tensor? bias, "
     "Tensor? offsets, ScalarType dtype, str backend) -> Tensor",
     "quantize(Tensor x, Tensor? global_scale) -> Tensor[]",

@@ -57,6 +57,8 @@ def product(
         with torch.no_grad():
             for index, part in enumerate(out.detach()):
                 product(op, matrix_of(a, index), *shared, None, part, None, allow_fp8, backend)
+    if bias is None and bias2 is None and not getattr(a, "requires_grad", False):
+        return out
     return refuse_backward(out, a, bias, bias2)
 
 
@@ -93,4 +95,6 @@ def listed_products(
         torch.autograd.graph.increment_version(out)
     absent = (None,) * len(a)
     execute(problem, list(map(Operands, a, b, out, absent, bias or absent)), device, backend)
+    if not torch.is_grad_enabled() or (bias is None and isinstance(a[0], NVFP4Tensor)):
+        return list(out)
     return list(map(refuse_backward, out, a, bias or absent))

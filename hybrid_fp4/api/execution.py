@@ -7,7 +7,8 @@ import torch
 from hybrid_fp4.core import private
 from hybrid_fp4.core.operands import ALIGNMENT, Operands, dense, is_dense
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, tensors_of
+from hybrid_fp4.core.wrappers import require_memory
 from hybrid_fp4.dispatch.runners import runner_for
 
 
@@ -37,17 +38,23 @@ def stage(problem: Problem, groups: Sequence[Operands]) -> tuple[Problem, Sequen
 def _suits_kernels(group: Operands) -> bool:
     """Every call asks this, so it is spelled out rather than left to `is_dense`."""
     a, b, out, b2, bias, offsets, bias2 = group
-    contiguous, addresses = out.is_contiguous(), out.data_ptr()
     for value in (a, b) if b2 is None else (a, b, b2):
         if isinstance(value, NVFP4Tensor):
-            contiguous &= value.data.is_contiguous() and value.scales.is_contiguous()
-            addresses |= value.data.data_ptr() | value.scales.data_ptr()
-        else:
-            contiguous &= value.is_contiguous()
-            addresses |= value.data_ptr()
+            data, scales = value.data, value.scales
+            data_address, scales_address = data.data_ptr(), scales.data_ptr()
+            if not data_address or not scales_address:
+                # A weight is inspected only at its first use, and may have been offloaded since.
+                for part in tensors_of(value):
+                    require_memory(part)
+            if not data.is_contiguous() or not scales.is_contiguous():
+                return False
+            if data_address % ALIGNMENT or scales_address % ALIGNMENT:
+                return False
+        elif not value.is_contiguous() or value.data_ptr() % ALIGNMENT:
+            return False
     return (
-        contiguous
-        and not addresses % ALIGNMENT
+        out.is_contiguous()
+        and not out.data_ptr() % ALIGNMENT
         and (bias is None or bias.is_contiguous())
         and (offsets is None or offsets.is_contiguous())
         and (bias2 is None or bias2.is_contiguous())

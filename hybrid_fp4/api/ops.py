@@ -1,21 +1,22 @@
 """The custom ops that stand for our calls in a traced graph. Eager calls skip them.
 
 An operand is a list of tensors: one for 16-bit values, three for NVFP4. Scales travel as bytes,
-since much of torch has no arithmetic for e4m3. Ops take no tensor that requires grad. New arguments
-go last and have defaults, so that programs exported by an earlier release still load.
+since much of torch has no arithmetic for e4m3. Ops take no tensor that requires grad.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from hybrid_fp4.api import eager, routed
+from hybrid_fp4.api import batching, eager, routed
 from hybrid_fp4.api.arguments import Activations
 from hybrid_fp4.api.autograd import NO_BACKWARD
 from hybrid_fp4.core import routing
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.tensor import NVFP4Tensor, uninitialized
+from hybrid_fp4.core.wrappers import gathered
 from hybrid_fp4.dispatch import passes
 
 Parts = Sequence[torch.Tensor]
@@ -24,10 +25,15 @@ Parts = Sequence[torch.Tensor]
 _LIBRARY = torch.library.Library("hybrid_fp4", "DEF")
 
 
+def argument(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A tensor as an op takes it."""
+    return None if tensor is None else gathered(tensor.detach())
+
+
 def parts_of(value: Activations | None) -> list[torch.Tensor]:
     if isinstance(value, NVFP4Tensor):
         return [value.data, value.scales.view(torch.uint8), value.global_scale.detach()]
-    return [] if value is None else [value.detach()]
+    return [] if value is None else [gathered(value.detach())]
 
 
 def from_parts(parts: Parts) -> Any:
@@ -40,7 +46,9 @@ def _define(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) 
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"hybrid_fp4::{name}", allocate, lib=_LIBRARY)
-    return getattr(torch.ops.hybrid_fp4, name).default
+    op = getattr(torch.ops.hybrid_fp4, name).default
+    torch.library.register_vmap(op, functools.partial(batching.in_turn, op), lib=_LIBRARY)
+    return op
 
 
 def _product(
@@ -91,13 +99,13 @@ def _listed_products(
     b: Parts,
     dtype: torch.dtype,
     backend: str,
-    activation: str | None = None,
-    biases: Parts | None = None,
-    biased_groups: Sequence[int] = (),
-    allow_fp8: bool = False,
+    activation: str | None,
+    biases: Parts,
+    biased_groups: Sequence[int],
+    allow_fp8: bool,
 ) -> Parts:
     all_a, all_b = _groups(a, b)
-    by_group = dict(zip(biased_groups, biases or (), strict=True))
+    by_group = dict(zip(biased_groups, biases, strict=True))
     bias = list(map(by_group.get, range(len(all_a)))) if biases else None
     return eager.listed_products(all_a, all_b, activation, bias, None, dtype, allow_fp8, backend)
 
@@ -109,10 +117,10 @@ def _empty_products(a: Parts, b: Parts, dtype: torch.dtype, *others: Any) -> Par
     ]
 
 
+# torch does not look inside a `Tensor[]?`, so a wrapper in one would reach the kernels.
 listed_products = _define(
     "listed_products(Tensor[] a, Tensor[] b, ScalarType dtype, str backend, "
-    "str? activation=None, Tensor[]? biases=None, int[] biased_groups=[], "
-    "bool allow_fp8=False) -> Tensor[]",
+    "str? activation, Tensor[] biases, int[] biased_groups, bool allow_fp8) -> Tensor[]",
     _listed_products,
     _empty_products,
 )

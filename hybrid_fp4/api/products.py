@@ -32,7 +32,7 @@ def gemm(
     backend: str = "auto",
 ) -> torch.Tensor:
     """`activation(a @ b.T + bias)`, for `a` [..., K] and `b` [N, K], or with [L, ...] on both."""
-    steps = traced if is_traced(a) else eager
+    steps = traced if is_traced(a, b, bias, out) else eager
     return steps.product(
         "gemm", a, b, None, activation, bias, None, None, out, out_dtype, allow_fp8, backend
     )
@@ -55,7 +55,7 @@ def dual_gemm(
     `activation` may also be a `ClampedSwiGLU`, which defines the whole gate.
     """
     bias1, bias2 = (None, None) if bias is None else bias_pair(bias)
-    steps = traced if is_traced(a) else eager
+    steps = traced if is_traced(a, b1, b2, bias1, bias2, out) else eager
     return steps.product(
         "dual_gemm", a, b1, b2, activation, bias1, bias2, None, out, out_dtype, allow_fp8, backend
     )
@@ -108,7 +108,7 @@ def grouped_gemm(
     and any bias may be None. Given `offsets`, `a` is [T, K], `b` is [E, N, K] and `bias` is
     [E, N] or [N], as in `grouped_dual_gemm`.
     """
-    steps = traced if is_traced(a) else eager
+    steps = traced if is_traced(a, b, bias, offsets, out) else eager
     if offsets is None:
         return steps.listed_products(a, b, activation, bias, out, out_dtype, allow_fp8, backend)
     return steps.product(
@@ -146,7 +146,7 @@ def grouped_dual_gemm(
     tensor of E cumulative row ends, which the host never reads. Rows past the last come out zero.
     """
     bias1, bias2 = (None, None) if bias is None else bias_pair(bias)
-    steps = traced if is_traced(a) else eager
+    steps = traced if is_traced(a, b1, b2, bias1, bias2, offsets, out) else eager
     return steps.product(
         "grouped_dual_gemm",
         a,

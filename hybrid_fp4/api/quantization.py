@@ -9,6 +9,7 @@ from hybrid_fp4.core import mse_quantizer
 from hybrid_fp4.core.errors import describe, require_bool, require_tensor
 from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, as_global_scale
+from hybrid_fp4.core.wrappers import gathered, has_values
 from hybrid_fp4.dispatch import passes
 
 METHODS = ("amax", "mse")
@@ -46,15 +47,21 @@ def quantize(
         raise ValueError("global_scale must be None with per_row=True, which fits one to each row")
     if isinstance(global_scale, (int, float)) and global_scale < 0:
         raise ValueError(f"global_scale must not be negative, got {global_scale}")
-    is_eager = not is_traced(x)
-    if is_eager and isinstance(global_scale, torch.Tensor) and global_scale.is_cpu:
-        _check_signs(global_scale)
+    is_eager = not is_traced(x, global_scale, importance)
+    if isinstance(global_scale, torch.Tensor) and global_scale.is_cpu and has_values(global_scale):
+        _check_signs(gathered(global_scale))
     scale = None if global_scale is None else as_global_scale(global_scale, shape, x.device)
     if method == "mse":
         if importance is not None:
-            _check_importance(importance, x, is_eager)
+            importance = gathered(importance)
+            _check_importance(importance, x)
             importance = importance.detach().to(x.device)
-        return mse_quantizer.quantize(x.detach(), scale, per_row, importance)
+        x = gathered(x.detach())
+        for other in () if is_eager else (scale, importance):
+            if other is not None:
+                # Results are allocated like `x`, so it must be batched or fake if another is.
+                x = x * other.new_ones((), dtype=x.dtype)
+        return mse_quantizer.quantize(x, scale, per_row, importance)
     run = passes.quantize if is_eager else traced.quantize
     return run(x.detach() if x.requires_grad else x, scale, per_row)
 
@@ -67,17 +74,13 @@ def check_method(method: str, name: str, hint: object) -> None:
         raise ValueError(f"{name} must be None unless method='mse', got {describe(hint)}")
 
 
-def _check_importance(importance: torch.Tensor, x: torch.Tensor, is_eager: bool) -> None:
+def _check_importance(importance: torch.Tensor, x: torch.Tensor) -> None:
     require_tensor("importance", importance, _DTYPES)
     *stack, _, k = x.shape
     if list(importance.shape) not in ([k], [*stack, k]):
         per_matrix = f" or {[*stack, k]}" if stack else ""
         raise ValueError(f"importance must be {[k]}{per_matrix}, got {describe(importance)}")
-    if (
-        is_eager
-        and not importance.is_meta
-        and not (importance.isfinite() & (importance >= 0)).all()
-    ):
+    if has_values(importance) and not (importance.isfinite() & (importance >= 0)).all():
         raise ValueError("importance must be finite and not negative")
 
 

@@ -25,20 +25,27 @@ def spread_product(
     input_scale: torch.Tensor | None,
 ) -> Spread:
     """See `routed.product`."""
-    options = allow_fp8, quantizes, input_scale
-    if is_traced(x):
+    if is_traced(x, index, b, b2, *biases, input_scale):
         _, name, parameters, _ = Epilogue.of(b2 is not None, activation)
         weights = ops.parts_of(b), ops.parts_of(b2), name, list(parameters)
-        detached = [None if bias is None else bias.detach() for bias in biases]
-        rows, ends, places = ops.spread_product(x.detach(), index, *weights, *detached, *options)
+        x_given, index_given, bias, bias2, scale = map(
+            ops.argument, (x, index, *biases, input_scale)
+        )
+        rows, ends, places = ops.spread_product(
+            x_given, index_given, *weights, bias, bias2, allow_fp8, quantizes, scale
+        )
     else:
         with torch.no_grad():
             rows, ends, places = routed.product(
-                x, index, b, b2, activation, biases[0], biases[1], *options
+                x, index, b, b2, activation, biases[0], biases[1], allow_fp8, quantizes, input_scale
             )
     return rows, ends, places
 
 
 def combine(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    run = ops.combine if is_traced(rows) else passes.combine
-    return run(rows.detach() if rows.requires_grad else rows, places, weights.detach())
+    # `places` is a wrapper only where the rows are, which were computed along with it.
+    if is_traced(rows, weights):
+        return ops.combine(rows.detach(), places, ops.argument(weights))
+    if rows.requires_grad or weights.requires_grad:
+        rows, weights = rows.detach(), weights.detach()
+    return passes.combine(rows, places, weights)

@@ -19,6 +19,7 @@ from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import ALIGNMENT, Field, Operands
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.words import Template, Word
+from hybrid_fp4.core.wrappers import SURELY_REAL
 from hybrid_fp4.dispatch.plan import resolve_backend
 from hybrid_fp4.dispatch.runners import runner_for
 
@@ -49,6 +50,8 @@ class _Shortcut(NamedTuple):
     """From the tensors' addresses."""
     extents: list[int]
     is_output: list[bool]
+    last_addresses: list[int]
+    """Those that last passed the checks. Most callers come back with the same buffers."""
 
 
 _known: Memo[Hashable, _Shortcut | None] = Memo(capacity=1 << 16)
@@ -61,30 +64,48 @@ def run(
     backend: str,
 ) -> None:
     """`the_long_way` checks the tensors, and calls the public product on views of them."""
-    if not tensors or is_traced(tensors[1]):
+    # Wrappers are not looked for here, since no known key holds one.
+    if not tensors or is_traced():
         the_long_way(tensors, backend)
         return
-    try:
-        key = the_long_way, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-    except (AttributeError, RuntimeError):  # The long way names what is no strided tensor.
-        key = None
+    key = _key_of(the_long_way, tensors)
     shortcut = _known.get(key)
     if shortcut and _launch(shortcut, tensors, outputs, backend):
         return
     call = the_long_way(tensors, backend)
-    if call and key and key not in _known and _are_aligned([t.data_ptr() for t in tensors]):
-        _known.store(key, _learn(call, tensors), len(key))
+    if not call or not key or key in _known or is_traced(*tensors):
+        return
+    if _are_aligned([t.data_ptr() for t in tensors]):
+        _known.store(key, _learn(call, tensors), len(tensors))
+
+
+def _key_of(the_long_way: Hashable, tensors: Sequence[Any]) -> Hashable:
+    try:
+        # The type of device is taken from one tensor only, since the number is quicker to compare.
+        parts = [the_long_way, tensors[0].device]
+        for t in tensors:
+            parts += type(t), t.is_neg(), t.shape, t.stride(), t.dtype, t.get_device()
+    except (AttributeError, RuntimeError):  # The long way names what is no strided tensor.
+        return None
+    return tuple(parts)
 
 
 def _launch(
     shortcut: _Shortcut, tensors: Sequence[torch.Tensor], outputs: Sequence[Any], backend: str
 ) -> bool:
     """Checks what the key leaves out. Returns False, having done nothing, if anything is amiss."""
-    problem, device, words_from, extents, is_output = shortcut
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    ranges = zip(addresses, extents, is_output, strict=True)
-    if not (_are_aligned(addresses) and ranges_are_apart(ranges)):
+    problem, device, words_from, extents, is_output, last_addresses = shortcut
+    try:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+    except RuntimeError:  # A wrapper of `torch.func` has the plain type, and no storage.
         return False
+    if addresses != last_addresses:
+        if min(addresses) < SURELY_REAL and is_traced(*tensors):
+            return False
+        ranges = zip(addresses, extents, is_output, strict=True)
+        if not (_are_aligned(addresses) and ranges_are_apart(ranges)):
+            return False
+        last_addresses[:] = addresses
     for out in outputs:
         if out.requires_grad:
             return False
@@ -116,4 +137,4 @@ def _learn(call: Call, tensors: Sequence[torch.Tensor]) -> _Shortcut | None:
                 return None
             own[field] = Word(index, offset)
         items += own
-    return _Shortcut(problem, groups[0].out.device, Template(items).fill, extents, is_output)
+    return _Shortcut(problem, groups[0].out.device, Template(items).fill, extents, is_output, [])

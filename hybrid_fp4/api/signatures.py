@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.memo import Memo
@@ -29,11 +30,13 @@ def once_per_signature(check: Callable[..., Result]) -> Callable[..., Result]:
             # An `isinstance` that fails is slow, so the usual kinds are told by identity first.
             if value is None or (kind := type(value)) is str or kind is bool:
                 parts.append(value)
-            elif kind is not torch.Tensor and isinstance(value, NVFP4Tensor):
+            elif kind is Tensor:
+                parts += value.shape, value.device, value.dtype
+            elif isinstance(value, NVFP4Tensor):
                 data = value.data
-                parts.append((data.shape, data.device, value.global_scale.ndim))
-            elif isinstance(value, torch.Tensor):
-                parts.append((value.shape, value.device, value.dtype, kind))
+                parts += data.shape, data.device, value.global_scale.ndim
+            elif isinstance(value, Tensor):
+                parts += value.shape, value.device, value.dtype
             else:
                 parts.append(value if isinstance(value, _OPTIONS) else kind)
         key = tuple(parts)

@@ -9,6 +9,7 @@ from hybrid_fp4.api.arguments import Activations, Biases
 from hybrid_fp4.api.autograd import refuse_backward
 from hybrid_fp4.core.epilogue import Activation, Epilogue
 from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.wrappers import copy_into, gathered
 
 
 def product(
@@ -36,11 +37,11 @@ def product(
         op,
         *operands,
         name,
-        _detached(bias),
-        offsets,
+        ops.argument(bias),
+        gathered(offsets),
         checked.out_dtype,
         backend,
-        _detached(bias2),
+        ops.argument(bias2),
         list(parameters),
         allow_fp8,
     )
@@ -67,13 +68,13 @@ def listed_products(
     for index, given in enumerate(out or ()):
         arguments.check_untracked(f"out[{index}]", given)
     parts = [[part for one in side for part in ops.parts_of(one)] for side in (a, b)]
-    present = {index: one.detach() for index, one in enumerate(biases) if one is not None}
+    present = {index: ops.argument(own) for index, own in enumerate(biases) if own is not None}
     results = ops.listed_products(
         *parts,
         checked.out_dtype,
         backend,
         activation,
-        list(present.values()) or None,
+        list(present.values()),
         list(present),
         allow_fp8,
     )
@@ -85,12 +86,8 @@ def listed_products(
 
 def quantize(x: torch.Tensor, global_scale: torch.Tensor | None, per_row: bool) -> NVFP4Tensor:
     given = [] if global_scale is None else [global_scale]
-    return ops.from_parts([*ops.quantize(x, global_scale, per_row), *given])
-
-
-def _detached(bias: torch.Tensor | None) -> torch.Tensor | None:
-    return None if bias is None else bias.detach()
+    return ops.from_parts([*ops.quantize(gathered(x), global_scale, per_row), *given])
 
 
 def _deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    return result if out is None else out.copy_(result)
+    return result if out is None else copy_into(out, result)

@@ -3,30 +3,45 @@
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.private import ops_are_intercepted
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, holds_wrapper
+from hybrid_fp4.core.wrappers import SURELY_REAL, is_wrapper
 
-_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
+def is_traced(*arguments: Any) -> bool:
+    """Whether anything records ops, or redefines those on one of a call's unchecked arguments.
 
-def is_traced(x: Any) -> bool:
-    """Whether anything records or redefines the ops on `x`, a call's unchecked first operand.
-
-    A subclass with a dispatch of its own, such as a fake tensor, has no memory to launch on.
+    A wrapper has no address to launch on. Given to an op, it hands over the tensor that it wraps.
     """
-    if is_compiling():
+    if is_dynamo_compiling():
         return True
     if ops_are_intercepted():
         if torch.jit.is_tracing():
             # It cannot record the views between e4m3 and bytes that surround our ops.
             raise UnsupportedError("torch.jit.trace cannot record hybrid_fp4: use torch.export")
         return True
-    kind = type(x.data if type(x) is NVFP4Tensor else x)
-    if kind is torch.Tensor:
-        return False
-    if isinstance(x, (list, tuple)):
-        return bool(x) and is_traced(x[0])
-    return issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is not _NO_DISPATCH
+    # The loop goes on past the first wrapper, since a later tensor may have to be refused.
+    found = False
+    for value in arguments:
+        # An `isinstance` that fails is slow, so the usual kinds are told by identity first.
+        if value is None:
+            continue
+        if type(value) is Tensor:
+            try:
+                if value.data_ptr() >= SURELY_REAL and not value.is_neg():
+                    continue
+            except RuntimeError:  # It has no storage.
+                pass
+            found |= is_wrapper(value)
+        elif isinstance(value, NVFP4Tensor):
+            if not getattr(value, "_is_plain", False):
+                found |= holds_wrapper(value)
+        elif isinstance(value, Tensor):
+            found |= is_wrapper(value)
+        elif isinstance(value, (list, tuple)):
+            found |= is_traced(*value)
+    return found

@@ -45,6 +45,9 @@ class Field(IntEnum):
     OUT = 22
 
 
+_NO_B2_OR_BIASES = (0,) * (Field.OFFSETS - Field.B2_DATA)
+
+
 class Operands(NamedTuple):
     """One group of a call: the only one, unless the problem is a list.
 
@@ -65,15 +68,15 @@ class Operands(NamedTuple):
 
     def words(self) -> tuple[int, ...]:
         a, b, out, b2, bias, offsets, bias2 = self
-        return (
-            *(words_of(a) if isinstance(a, NVFP4Tensor) else (a.data_ptr(), 0, 0, 0, 0)),
-            *words_of(b),
-            *((0, 0, 0, 0, 0) if b2 is None else words_of(b2)),
-            *((0, 0, 0) if bias is None else _bias_words(bias)),
-            *((0, 0, 0) if bias2 is None else _bias_words(bias2)),
-            0 if offsets is None else offsets.data_ptr(),
-            out.data_ptr(),
-        )
+        words = words_of(a) if isinstance(a, NVFP4Tensor) else (a.data_ptr(), 0, 0, 0, 0)
+        words += words_of(b)
+        if b2 is None and bias is None and bias2 is None:
+            words += _NO_B2_OR_BIASES
+        else:
+            words += (0, 0, 0, 0, 0) if b2 is None else words_of(b2)
+            words += (0, 0, 0) if bias is None else _bias_words(bias)
+            words += (0, 0, 0) if bias2 is None else _bias_words(bias2)
+        return (*words, 0 if offsets is None else offsets.data_ptr(), out.data_ptr())
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

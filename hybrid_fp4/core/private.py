@@ -1,6 +1,5 @@
 """The private members of torch and Python that the library uses, so that a new release that moves
-one breaks a single file. Each is on the path of every call, and either has no public equivalent or
-a slower one.
+one breaks a single file. Each has no public equivalent, or one too slow for every call.
 """
 
 import functools
@@ -8,6 +7,7 @@ import os
 from collections.abc import Callable
 
 import torch
+from torch._subclasses import fake_tensor
 
 _modes = torch._C._len_torch_dispatch_stack
 _includes = torch._C._dispatch_tls_is_dispatch_key_included
@@ -22,6 +22,20 @@ def ops_are_intercepted() -> bool:
     Modes that run before autograd have a stack of their own, which shows as a dispatch key.
     """
     return _modes() > 0 or _includes(_PRE_DISPATCH) or _jit_is_tracing() or _has_transforms()
+
+
+def is_builtin_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is one of the wrappers in torch's C++, whose Python type is `torch.Tensor`."""
+    return (
+        torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+        or tensor._is_zerotensor()
+    )
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Also of a wrapper around a fake tensor."""
+    return fake_tensor.is_fake(tensor)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

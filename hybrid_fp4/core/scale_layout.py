@@ -11,6 +11,7 @@ import torch
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.errors import describe, require_tensor
 from hybrid_fp4.core.formats import BLOCK
+from hybrid_fp4.core.wrappers import gathered
 
 ATOM_ROWS = 128
 ATOM_COLUMNS = 4
@@ -29,6 +30,7 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
     require_tensor("scales", scales, SCALE_DTYPES)
     if scales.dim() < 2:
         raise ValueError(f"scales must be [..., rows, cols], got {describe(scales)}")
+    scales = gathered(scales)
     *stack, rows, cols = scales.shape
     down, across = ceil_div(rows, ATOM_ROWS), ceil_div(cols, ATOM_COLUMNS)
     padded = scales.new_zeros((*stack, down * ATOM_ROWS, across * ATOM_COLUMNS), dtype=torch.uint8)
@@ -53,6 +55,6 @@ def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
             f"got {describe(blocked)}"
         )
     down, across = ceil_div(rows, ATOM_ROWS), ceil_div(cols, ATOM_COLUMNS)
-    atoms = blocked.view(torch.uint8).reshape(*stack, down, across, 32, 4, ATOM_COLUMNS)
+    atoms = gathered(blocked).view(torch.uint8).reshape(*stack, down, across, 32, 4, ATOM_COLUMNS)
     padded = atoms.transpose(-4, -2).reshape(*stack, down * ATOM_ROWS, across * ATOM_COLUMNS)
     return padded[..., :rows, :cols].contiguous().view(blocked.dtype)

@@ -12,14 +12,22 @@ from hybrid_fp4.core import scale_layout
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES, FP32_MAX, unpack_e2m1
 from hybrid_fp4.core.scale_layout import ATOM_ROWS, SCALE_DTYPES, blocked_size
+from hybrid_fp4.core.wrappers import gathered, is_distributed, is_wrapper
 
 GlobalScale = torch.Tensor | float | None
 
+_FIELDS = ("data", "scales", "global_scale")
 _SLICE_VALUES = 1 << 22
 
 
+class _Inspected:
+    """Room for what `holds_wrapper` has found. It is no field, so that it is never pickled."""
+
+    __slots__ = ("_is_plain",)
+
+
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
-class NVFP4Tensor:
+class NVFP4Tensor(_Inspected):
     """A matrix [rows, K] or a stack [L, rows, K] of `code * block scale * global_scale`.
 
     Make one with `quantize`, `from_rowmajor` or `from_blocked`.
@@ -34,6 +42,10 @@ class NVFP4Tensor:
 
     def __post_init__(self) -> None:
         data, scales, global_scale = self.data, self.scales, self.global_scale
+        if not type(data) is type(scales) is type(global_scale) is torch.Tensor:
+            for name in _FIELDS:
+                if is_distributed(part := getattr(self, name)):
+                    object.__setattr__(self, name, gathered(part))
         require_tensor("data", data, (torch.uint8,))
         require_tensor("scales", scales, (torch.float8_e4m3fn,))
         require_tensor("global_scale", global_scale, (torch.float32,))
@@ -89,17 +101,22 @@ class NVFP4Tensor:
                 f"scales must hold {math.prod(expected)} bytes in 128x4 order for {list(shape)} "
                 f"values, got {describe(scales)}"
             )
-        scales = scales.view(torch.float8_e4m3fn).reshape(expected)
+        scales = gathered(scales).view(torch.float8_e4m3fn).reshape(expected)
         return cls(data, scales, as_global_scale(global_scale, shape, data.device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, scaled in fp32 (in float64 if that is asked for) and then rounded."""
         if dtype is not torch.float64 and dtype not in FLOAT_DTYPES.values():
             raise TypeError(f"dtype must be a 16-, 32- or 64-bit float type, got {dtype}")
+        wide = torch.promote_types(dtype, torch.float32)
+        if not torch.compiler.is_compiling() and holds_wrapper(self):
+            # A batched or a fake tensor cannot be written into a plain result, slice by slice.
+            scales = rowmajor_scales(self).float().repeat_interleave(BLOCK, -1)
+            values = (unpack_e2m1(self.data) * scales).to(wide)
+            return (values * broadcast_to_rows(self.global_scale, self.shape)).to(dtype)
         result = torch.empty(self.shape, dtype=dtype, device=self.device)
         if not result.numel():
             return result
-        wide = torch.promote_types(dtype, torch.float32)
         for index, out in enumerate(result if len(self.shape) == 3 else [result]):
             source = matrix_of(self, index)
             for rows in row_slices(0, *source.shape):
@@ -129,7 +146,23 @@ def uninitialized(
     if global_scale is None:
         size = (*stack, rows, 1) if per_row else stack
         global_scale = torch.empty(size, dtype=torch.float32, device=device)
-    return NVFP4Tensor(data, scales, global_scale)
+    return unchecked(data, scales, global_scale)
+
+
+def unchecked(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> NVFP4Tensor:
+    """From parts that are known to fit. The constructor's checks take several microseconds."""
+    tensor = object.__new__(NVFP4Tensor)
+    object.__setattr__(tensor, "data", data)
+    object.__setattr__(tensor, "scales", scales)
+    object.__setattr__(tensor, "global_scale", global_scale)
+    return tensor
+
+
+def holds_wrapper(tensor: NVFP4Tensor) -> bool:
+    """Notes the answer as `_is_plain`, which holds for good since the fields are frozen."""
+    found = is_wrapper(tensor.data) | is_wrapper(tensor.scales) | is_wrapper(tensor.global_scale)
+    object.__setattr__(tensor, "_is_plain", not found)
+    return found
 
 
 def take(
@@ -157,7 +190,7 @@ def broadcast_to_rows(global_scale: torch.Tensor, shape: Sequence[int]) -> torch
 
 
 def own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return gathered(tensor.detach()).clone(memory_format=torch.contiguous_format)
 
 
 def tensors_of(value: NVFP4Tensor | torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -214,6 +247,7 @@ def as_global_scale(
         return torch.full((), value, dtype=torch.float32, device=device)
     if not isinstance(value, torch.Tensor) or not value.is_floating_point():
         raise TypeError(f"global_scale must be a number or a float tensor, got {describe(value)}")
+    value = gathered(value)
     if value.requires_grad or value.dtype != torch.float32 or value.device != device:
         value = value.detach().to(device, torch.float32)
     if not value.ndim:
@@ -233,7 +267,7 @@ def as_global_scale(
 
 def _as_bytes(data: torch.Tensor) -> torch.Tensor:
     require_tensor("data", data, (torch.uint8, torch.float4_e2m1fn_x2))
-    return data.view(torch.uint8)
+    return gathered(data).resolve_neg().view(torch.uint8)
 
 
 def _logical_shape(data: torch.Tensor) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
 from hybrid_fp4.core.routing import Spread
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
+from hybrid_fp4.core.wrappers import gathered
 from hybrid_fp4.nn.projection import (
     FLOATS,
     Projection,
@@ -106,7 +107,8 @@ class Experts(StoredLayer):
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.weights_on_input:
             # Each pick then has an input of its own, and travels as a token with one pick.
-            picks = (x.detach().unsqueeze(1) * weights.detach().unsqueeze(2)).to(x.dtype)
+            x, index, weights = gathered(x.detach()), gathered(index), gathered(weights.detach())
+            picks = (x.unsqueeze(1) * weights.unsqueeze(2)).to(x.dtype)
             rows, ends, places = self._hidden(picks.flatten(0, 1), index.flatten().unsqueeze(1))
             places, weights = places.view(index.shape), torch.ones_like(weights)
         else:

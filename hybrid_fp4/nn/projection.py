@@ -12,6 +12,7 @@ from hybrid_fp4.api.autograd import refuse_backward
 from hybrid_fp4.api.quantization import quantize
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.formats import FLOAT_NAMES
+from hybrid_fp4.core.private import is_fake
 from hybrid_fp4.core.tensor import (
     GlobalScale,
     NVFP4Tensor,
@@ -20,6 +21,7 @@ from hybrid_fp4.core.tensor import (
     has_row_scales,
     own_copy,
 )
+from hybrid_fp4.core.wrappers import has_values
 
 MODES = ("16bit", "fp4")
 FLOATS = tuple(FLOAT_NAMES)
@@ -200,14 +202,16 @@ def _as_input_scale(value: GlobalScale, weight: NVFP4Tensor) -> torch.Tensor:
         scale = as_global_scale(value, weight.shape, weight.device)
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace("global_scale", "input_scale")) from None
-    if not scale.is_meta and not (scale.isfinite() & (scale >= 0)).all():
-        raise ValueError(f"input_scale must be finite and not negative, got {scale.tolist()}")
+    if has_values(scale) and not (is_sound := scale.isfinite() & (scale >= 0)).all():
+        raise ValueError(f"input_scale must be finite and not negative, got {scale[~is_sound][0]}")
     return scale
 
 
 def _is_calibrated(input_scale: torch.Tensor | None) -> bool:
     """Whether the largest of these scales can serve for all."""
-    if input_scale is None or input_scale.is_meta:
+    if input_scale is None or input_scale.is_meta or is_fake(input_scale):
         return False
-    reached = [scale for scale in input_scale.flatten().tolist() if scale >= _LEAST_CALIBRATED]
-    return bool(reached) and max(reached) <= _WIDEST_SHARED_RANGE * min(reached)
+    scales = input_scale.double()
+    least = scales.where(scales >= _LEAST_CALIBRATED, math.inf).amin()
+    largest = scales.amax()
+    return bool((largest >= _LEAST_CALIBRATED) & (largest <= _WIDEST_SHARED_RANGE * least))

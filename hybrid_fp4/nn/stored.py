@@ -8,6 +8,7 @@ from hybrid_fp4.core.errors import describe, require_tensor
 from hybrid_fp4.core.formats import BLOCK, E4M3_NAN_BYTE
 from hybrid_fp4.core.scale_layout import SCALE_DTYPES
 from hybrid_fp4.core.tensor import NVFP4Tensor, own_copy, rowmajor_scales
+from hybrid_fp4.core.wrappers import gathered
 
 CODES, BLOCK_SCALES, GLOBAL_SCALE, INPUT_SCALE = PARTS = (
     "weight",
@@ -25,16 +26,18 @@ def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) ->
         if tensor.numel() != 1 and (part == INPUT_SCALE or tensor.shape != (rows, 1)):
             per_row = f" or [{rows}, 1]" if part == GLOBAL_SCALE else ""
             raise ValueError(f"{name} must be one number{per_row}, got {describe(tensor)}")
-        for value in tensor.float().flatten().tolist():
-            if not 0 <= value < float("inf"):
-                raise ValueError(f"{name} must be finite and not negative, got {value}")
+        values = gathered(tensor).float()
+        if not (is_sound := values.isfinite() & (values >= 0)).all():
+            raise ValueError(f"{name} must be finite and not negative, got {values[~is_sound][0]}")
         return
     require_tensor(name, tensor, (torch.uint8,) if part == CODES else SCALE_DTYPES)
     wanted = [rows, k // (2 if part == CODES else BLOCK)]
     if list(tensor.shape) != wanted:
         raise ValueError(f"{name} must be {wanted}, got {list(tensor.shape)}")
+    if part != BLOCK_SCALES or not tensor.numel():
+        return
     # The bytes above NaN's have the sign bit.
-    if part == BLOCK_SCALES and tensor.numel() and tensor.view(torch.uint8).max() >= E4M3_NAN_BYTE:
+    if gathered(tensor).view(torch.uint8).max() >= E4M3_NAN_BYTE:
         raise ValueError(f"{name} is damaged: it holds a NaN or a negative block scale")
 
 
@@ -44,9 +47,9 @@ def join(
     """A copy of checked matrices, as a weight and its input scales."""
 
     def gather(part: str) -> torch.Tensor:
-        tensors = [matrix[part].detach() for matrix in matrices]
+        tensors = [gathered(matrix[part].detach()) for matrix in matrices]
         if part in (CODES, BLOCK_SCALES):
-            stack = torch.stack([tensor.view(torch.uint8) for tensor in tensors])
+            stack = torch.stack([tensor.resolve_neg().view(torch.uint8) for tensor in tensors])
         else:
             # A global scale is one number or [rows, 1], and the matrices need not agree on which.
             scales = [one.reshape(()) if one.numel() == 1 else one for one in tensors]
