@@ -1,7 +1,10 @@
 """Random matrices as a checkpoint stores them, and what a served layer should compute."""
 
+import copy
+
 import torch
 
+import hybrid_fp4 as fp4
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.nn import stored
 from tests.layers import as_seen, random_weight
@@ -11,7 +14,7 @@ INPUT_SCALE = 0.004
 
 def as_stored(weight, scheme, input_scale=INPUT_SCALE):
     """By `stored.PARTS`."""
-    (matrix,) = stored.split(weight, torch.tensor(input_scale, dtype=torch.float32))
+    matrix = copy.deepcopy(fp4.nn.Linear(weight, input_scale=input_scale).state_dict())
     scalars = (stored.GLOBAL_SCALE, stored.INPUT_SCALE) if scheme.divides else ()
     return {part: 1 / value if part in scalars else value for part, value in matrix.items()}
 

@@ -326,9 +326,11 @@ def test_a_pickle_that_shared_far_apart_input_scales_no_longer_does():
     inputs = torch.randn(9, HIDDEN) * 0.003, *random_routing(9, "cpu")
     wanted = layer(*inputs)
     for projection in layer.children():
-        projection.calibrated = True
-    assert not torch.equal(layer(*inputs), wanted)
-    assert torch.equal(copy.deepcopy(layer)(*inputs), wanted)
+        state = projection.__getstate__() | {"calibrated": True}
+        del state["_calibrated"]
+        vars(projection).clear()
+        projection.__setstate__(state)
+    assert torch.equal(layer(*inputs), wanted)
 
 
 def test_experts_take_an_input_scale_that_was_assigned_in_another_type():

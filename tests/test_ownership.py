@@ -1,16 +1,15 @@
-"""A layer shares no memory with its arguments, another layer or a state."""
+"""A layer shares no memory with its arguments, another layer or a state that it has loaded."""
+
+import copy
 
 import pytest
 import torch
-from torch.distributed import checkpoint
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.tensor import tensors_of
 from tests.helpers import assert_same_bits
 from tests.layers import HIDDEN, random_experts, random_linear, random_routing, random_weight
 from tests.test_layers import kinds, layer_and_inputs
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def layers_and_inputs(kind, device):
@@ -61,25 +60,14 @@ def test_experts_made_from_one_expanded_matrix():
 
 @kinds
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_state_outlasts_later_loads(device, kind, assign):
+def test_a_copy_of_a_state_outlasts_later_loads(device, kind, assign):
     layer, other, inputs = layers_and_inputs(kind, device)
-    before, state = layer(*inputs), layer.state_dict()
+    before, state = layer(*inputs), copy.deepcopy(layer.state_dict())
     for _ in range(2):
         layer.load_state_dict(other.state_dict())
         assert torch.equal(layer(*inputs), other(*inputs))
         layer.load_state_dict(state, assign=assign)
         assert torch.equal(layer(*inputs), before)
-
-
-@kinds
-def test_a_state_filled_in_place_counts_once_it_is_loaded(kind, tmp_path):
-    layer, other, inputs = layers_and_inputs(kind, "cpu")
-    before, state = layer(*inputs), layer.state_dict()
-    checkpoint.save(other.state_dict(), checkpoint_id=tmp_path)
-    checkpoint.load(state, checkpoint_id=tmp_path)
-    assert torch.equal(layer(*inputs), before)
-    layer.load_state_dict(state)
-    assert torch.equal(layer(*inputs), other(*inputs))
 
 
 @kinds

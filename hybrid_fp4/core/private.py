@@ -4,7 +4,8 @@ one breaks a single file. Each has no public equivalent, or one too slow for eve
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
@@ -14,6 +15,14 @@ _includes = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _jit_is_tracing = torch._C._is_tracing
 _has_transforms = torch._C._are_functorch_transforms_active
+
+any_autocast_is_enabled = torch._C._is_any_autocast_enabled
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+"""As a subclass's `__torch_function__`, it leaves the results of ops plain."""
+without_dispatch: Any = torch._C._DisableTorchDispatch
+"""A context in which ops pass over every `__torch_dispatch__`."""
+as_subclass: Any = torch.Tensor._make_subclass
+"""Takes a class and a tensor. Unlike `Tensor.as_subclass`, its result is no view for autograd."""
 
 
 def ops_are_intercepted() -> bool:
@@ -36,6 +45,22 @@ def is_builtin_wrapper(tensor: torch.Tensor) -> bool:
 def is_fake(tensor: torch.Tensor) -> bool:
     """Also of a wrapper around a fake tensor."""
     return fake_tensor.is_fake(tensor)
+
+
+def version_of(tensor: torch.Tensor | None) -> int | None:
+    """A count of the writes to it. torch keeps none for a tensor made in inference mode."""
+    return None if tensor is None or tensor.is_inference() else tensor._version
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    """The arguments of a call that the op writes to."""
+    if op.namespace == "c10d":
+        # Its schemas do not say so, but its ops that write are named so, and take outputs first.
+        yield from args[: op.name().endswith("_")]
+        return
+    for index, formal in enumerate(op._schema.arguments):
+        if formal.alias_info is not None and formal.alias_info.is_write:
+            yield args[index] if index < len(args) else kwargs.get(formal.name)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """`Experts`."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from hybrid_fp4.core.wrappers import gathered
 from hybrid_fp4.nn.projection import (
     FLOATS,
     Projection,
+    as_autocast_asks,
     as_parameter,
     as_rows,
     check_input,
@@ -26,6 +28,7 @@ from hybrid_fp4.nn.projection import (
     shared_input_scale,
 )
 from hybrid_fp4.nn.state import StoredLayer
+from hybrid_fp4.nn.stored import PARTS
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
@@ -43,6 +46,9 @@ class Experts(StoredLayer):
     With `activations="fp4"`, each half of the layer quantizes its rows with the largest input scale
     of any expert. Where there is none, or they lie too far apart, it fits one to each row.
     """
+
+    _assignable = (*PROJECTIONS, *BIASES, "activation", "weights_on_input", "allow_fp8")
+    _fixed = ("activations", "num_experts")
 
     gate_proj_bias: torch.Tensor | None
     up_proj_bias: torch.Tensor | None
@@ -97,8 +103,9 @@ class Experts(StoredLayer):
     ) -> torch.Tensor:
         """For each token of `hidden_states` [..., H], the weighted sum of the experts that it
         picks. The other two are [..., k]. An index outside [0, E) adds nothing."""
-        up, down = self.up_proj.weight, self.down_proj.weight
+        up, down = self.up_proj.current_weight(), self.down_proj.current_weight()
         _check_routing(hidden_states, top_k_index, top_k_weights, up, down)
+        hidden_states = as_autocast_asks(hidden_states)
         result = self._mix(as_rows(hidden_states), as_rows(top_k_index), as_rows(top_k_weights))
         if torch.is_grad_enabled():
             result = refuse_backward(result, top_k_weights, *(getattr(self, one) for one in BIASES))
@@ -116,7 +123,7 @@ class Experts(StoredLayer):
         down = self.down_proj
         rows = grouped_gemm(
             operand(rows, self._activations, down),
-            down.weight,
+            down.current_weight(),
             offsets=ends,
             bias=self.down_proj_bias,
             out_dtype=self._mix_dtype or x.dtype,
@@ -129,10 +136,10 @@ class Experts(StoredLayer):
         gate, up = self.gate_proj, self.up_proj
         biases: tuple[torch.Tensor | None, torch.Tensor | None]
         if gate is None:
-            readers, b, b2 = [up], up.weight, None
+            readers, b, b2 = [up], up.current_weight(), None
             biases = self.up_proj_bias, None
         else:
-            readers, b, b2 = [gate, up], gate.weight, up.weight
+            readers, b, b2 = [gate, up], gate.current_weight(), up.current_weight()
             biases = self.gate_proj_bias, self.up_proj_bias
         quantizes = self._activations == "fp4"
         scale = shared_input_scale(*readers) if quantizes else None
@@ -149,6 +156,46 @@ class Experts(StoredLayer):
 
     def _expert_numbers(self) -> range:
         return range(self.num_experts)
+
+    def _assign(self, name: str, value: Any) -> None:
+        if name in PROJECTIONS:
+            self._check_replacement(name, value)
+        elif name == "activation":
+            arguments.check_activation(value, gated=self.gate_proj is not None)
+        elif name not in BIASES:
+            require_bool(name, value)
+        elif value is not None:
+            if (projection := getattr(self, name.removesuffix("_bias"))) is None:
+                raise ValueError(f"{name} must be None, since gate_proj is None")
+            if isinstance(value, torch.nn.Parameter) and value.ndim == 1:
+                # A state holds a bias for each expert.
+                arguments.check_bias(value, projection.weight, name)
+                value = as_parameter(value.expand(self.num_experts, -1))
+        super()._assign(name, value)
+
+    def _check_replacement(self, name: str, value: Any) -> None:
+        """Only a projection's buffers are read, so an adapter around it would do nothing."""
+        if hasattr(self, name):
+            old, new = (
+                projection.codes.shape if isinstance(projection, Projection) else projection
+                for projection in (getattr(self, name), value)
+            )
+            if old != new:
+                raise AttributeError(
+                    f"{name} of {self._title()} can only be replaced by that of a layer of the "
+                    f"same sizes, got {describe(value)}"
+                )
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """torch's `get_model_state_dict` looks up each part of a key as an attribute. This hook of
+        its own tells it to look for an expert's number in `_by_number`."""
+        return dict.fromkeys(map(str, self._expert_numbers()), "_by_number")
+
+    @property
+    def _by_number(self) -> SimpleNamespace:
+        matrices = SimpleNamespace(**dict.fromkeys(PARTS))
+        expert = SimpleNamespace(**dict.fromkeys(PROJECTIONS, matrices))
+        return SimpleNamespace(**dict.fromkeys(self._fqn_modifiers(), expert))
 
     def __repr__(self) -> str:
         experts, intermediate, hidden = self.up_proj.weight.shape

@@ -1,5 +1,7 @@
 """`Linear`."""
 
+from typing import Any
+
 import torch
 
 from hybrid_fp4.api import arguments
@@ -8,6 +10,7 @@ from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
 from hybrid_fp4.nn.projection import (
     Projection,
+    as_autocast_asks,
     as_parameter,
     check_input,
     check_mode,
@@ -20,10 +23,16 @@ from hybrid_fp4.nn.state import StoredLayer
 class Linear(StoredLayer, Projection):
     """`x @ weight.T + bias`, for `x` [..., K] and `weight` [N, K], in the type of `x`.
 
+    Under autocast, `x` is first cast to autocast's type.
+
     With `activations="fp4"`, `x` is quantized first: with `input_scale`, or without one with a
     global scale that fits each token. `allow_fp8` is passed to the product.
     """
 
+    _assignable = (*Projection._assignable, "bias", "allow_fp8")
+    _fixed = (*Projection._fixed, "activations", "in_features", "out_features")
+
+    _name: str | None = None
     allow_fp8 = False  # For a layer that was pickled before there was such an attribute.
 
     def __init__(
@@ -58,11 +67,24 @@ class Linear(StoredLayer, Projection):
     def _product(
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None
     ) -> torch.Tensor:
-        weight = self.weight
+        weight = self.current_weight()
         check_input("x", x, weight)
+        x = as_autocast_asks(x)
         a = operand(x, self._activations, self)
         y = gemm(a, weight, bias=bias, out_dtype=out_dtype or x.dtype, allow_fp8=self.allow_fp8)
         return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
+
+    def stand_in_for(self, name: str, dtype: torch.dtype) -> None:
+        """Takes on the name of a model's layer, for errors, and the type of its float weight."""
+        self._name, self._dtype, self._weight = name, dtype, None
+
+    def _assign(self, name: str, value: Any) -> None:
+        if name == "allow_fp8":
+            require_bool(name, value)
+        super()._assign(name, value)
+
+    def _title(self) -> str:
+        return f"the NVFP4 layer {self._name}" if self._name else super()._title()
 
     def matrix_prefixes(self, prefix: str) -> dict[Projection, list[str]]:
         return {self: [prefix]}

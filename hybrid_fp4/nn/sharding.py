@@ -12,7 +12,7 @@ from hybrid_fp4.core.tensor import NVFP4Tensor, take, tensors_of
 from hybrid_fp4.nn.experts import BIASES, PROJECTIONS, Experts
 from hybrid_fp4.nn.linear import Linear
 from hybrid_fp4.nn.mlp import GatedMLP
-from hybrid_fp4.nn.projection import Projection
+from hybrid_fp4.nn.projection import as_autocast_asks
 
 _STYLES: dict[type, tuple[str | None, ...]] = {
     Linear: ("column", "row"),
@@ -78,7 +78,7 @@ class RowParallelLinear(Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         sums = self._product(x, self.bias if self._adds_bias else None, torch.float32)
         self._add_up(sums.detach())
-        return sums.to(x.dtype)
+        return sums.to(as_autocast_asks(x).dtype)
 
 
 class ParallelExperts(Experts):
@@ -101,7 +101,8 @@ class ParallelExperts(Experts):
             *weights,
             activation=whole.activation,
             biases=[None if bias is None else bias[own] for bias in biases],
-            input_scales=[one and _scale_in_use(one) for one in projections],
+            # With the one scale of the whole stack, a part quantizes as the whole layer does.
+            input_scales=[projection and projection.scale_in_use() for projection in projections],
             activations=whole.activations,
             weights_on_input=whole.weights_on_input,
             allow_fp8=whole.allow_fp8,
@@ -117,12 +118,6 @@ class ParallelExperts(Experts):
 
     def _expert_numbers(self) -> range:
         return range(self.first_expert, self.first_expert + self.num_experts)
-
-
-def _scale_in_use(projection: Projection) -> torch.Tensor | None:
-    """The one input scale of the whole stack, so that a part quantizes as the whole layer does."""
-    scales = projection.input_scale
-    return scales.amax() if scales is not None and projection.calibrated else None
 
 
 def _all_reduce_in(group: Any) -> Callable[[torch.Tensor], object]:

@@ -7,7 +7,7 @@ import torch
 from hybrid_fp4.core.errors import describe, require_tensor
 from hybrid_fp4.core.formats import BLOCK, E4M3_NAN_BYTE
 from hybrid_fp4.core.scale_layout import SCALE_DTYPES
-from hybrid_fp4.core.tensor import NVFP4Tensor, own_copy, rowmajor_scales
+from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.core.wrappers import gathered
 
 CODES, BLOCK_SCALES, GLOBAL_SCALE, INPUT_SCALE = PARTS = (
@@ -58,20 +58,3 @@ def join(
 
     weight = NVFP4Tensor.from_rowmajor(gather(CODES), gather(BLOCK_SCALES), gather(GLOBAL_SCALE))
     return weight, gather(INPUT_SCALE) if INPUT_SCALE in matrices[0] else None
-
-
-def split(weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> list[StoredMatrix]:
-    """The inverse of `join`, and a copy too.
-
-    Row-major block scales cannot be a view of the weight's. If the other parts were, a write to
-    either side would pair new codes with old scales.
-    """
-    stack = weight.shape[:-2]
-    tensors = weight.data, rowmajor_scales(weight), weight.global_scale
-    whole = dict(zip(PARTS, tensors, strict=False))
-    if input_scale is not None:
-        whole[INPUT_SCALE] = input_scale
-    return [
-        {part: own_copy(tensor[index]) for part, tensor in whole.items()}
-        for index in (range(stack[0]) if stack else [...])
-    ]
