@@ -1,6 +1,7 @@
 """`Linear`."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 
@@ -77,6 +78,15 @@ class Linear(StoredLayer, Projection):
     def stand_in_for(self, name: str, dtype: torch.dtype) -> None:
         """Takes on the name of a model's layer, for errors, and the type of its float weight."""
         self._name, self._dtype, self._weight = name, dtype, None
+
+    def with_rows(self, weight: NVFP4Tensor, bias: torch.Tensor | None) -> Self:
+        """A layer that differs from this one only in its output features."""
+        # A shallow copy would share the module's tables of buffers, parameters and hooks.
+        layer = copy.deepcopy(self)
+        layer.hold(weight, self.input_scale)
+        layer.bias = as_parameter(bias)
+        vars(layer)["out_features"] = weight.shape[0]
+        return layer
 
     def _assign(self, name: str, value: Any) -> None:
         if name == "allow_fp8":
