@@ -1,11 +1,12 @@
 """Putting our layers into a model, whose modules accelerate may have spread over devices."""
 
+import sys
 from typing import Any
 
 import torch
 
 from hybrid_fp4.core import private
-from hybrid_fp4.nn import Experts
+from hybrid_fp4.nn import Experts, Linear
 
 Module = torch.nn.Module
 
@@ -42,7 +43,13 @@ def replace(model: Module, name: str, layer: Module) -> None:
     if isinstance(layer, Experts) and layer.weights_on_input:
         name = name.rpartition(".")[0]
         layer = Llama4Moe(model.get_submodule(name), layer)
-    old = model.get_submodule(name)
+    old: Any = model.get_submodule(name)
+    if isinstance(layer, Linear):
+        layer.stand_in_for(name, old.weight.dtype)
+    if "transformers.modeling_utils" in sys.modules:
+        from hybrid_fp4.models.methods import wrap_methods
+
+        wrap_methods()
     if (hook := _device_hook(old)) is not None and _device_hook(layer) is None:
         from accelerate.hooks import add_hook_to_module
 
