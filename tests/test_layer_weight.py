@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+import transformers
 from transformers.pytorch_utils import prune_linear_layer
 
 import hybrid_fp4 as fp4
@@ -103,6 +104,17 @@ def test_resizing_keeps_the_old_tokens(family, tied, size, tmp_path):
         assert (after[..., 128:] - before.mean(-1, keepdim=True)).abs().max() < 0.05
     assert model.lm_head.weight.dtype == torch.float16
     assert torch.equal(reloaded(model, tmp_path)(tokens).logits, after)
+
+
+def test_resizing_a_model_whose_embeddings_stay_tied():
+    sizes = {"vocab_size": 128, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval()
+    before = fp4.quantize_model(model, ignore=[])(TOKENS, decoder_input_ids=TOKENS).logits
+    model.resize_token_embeddings(140)
+    assert model.encoder.embed_tokens.weight is model.shared.weight
+    after = model(TOKENS, decoder_input_ids=TOKENS).logits
+    assert after.shape[-1] == 140
+    assert torch.equal(after[..., :128], before)
 
 
 def test_ways_to_generate():

@@ -6,6 +6,7 @@ before for a model with no such layer.
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,7 +21,12 @@ from hybrid_fp4.nn.projection import Projection
 
 @functools.cache
 def wrap_methods() -> None:
-    for name, method in [("num_parameters", _count), ("_get_resized_lm_head", _resized_head)]:
+    methods: dict[str, Callable[..., Any]] = {
+        "num_parameters": _count,
+        "get_expanded_tied_weights_keys": _ties,
+        "_get_resized_lm_head": _resized_head,
+    }
+    for name, method in methods.items():
         setattr(PreTrainedModel, name, _around(getattr(PreTrainedModel, name), method))
 
 
@@ -45,6 +51,26 @@ def _count(
         return count
     projections = (module for module in model.modules() if isinstance(module, Projection))
     return count + sum(projection.weight.shape.numel() for projection in projections)
+
+
+def _ties(
+    original: Callable[..., dict[str, str]], model: Any, *args: Any, **kwargs: Any
+) -> dict[str, str]:
+    """A model such as T5 has one flag for all ties, which stays on for the sake of its embeddings.
+
+    Where an NVFP4 head is all that could be tied, conversion turns the flag off. So if it is on, a
+    user has asked for that tie, and is to get the layer's error. So is a model that has resized
+    its embeddings and counts on the tie to resize its head.
+    """
+    ties, modules = original(*args, **kwargs), model.named_modules(remove_duplicate=False)
+    packed = {f"{name}.weight" for name, module in modules if isinstance(module, Linear)}
+    others = {
+        target: source
+        for target, source in ties.items()
+        if target not in packed
+        or attrgetter(target)(model).shape != attrgetter(source)(model).shape
+    }
+    return others or ties
 
 
 def _resized_head(
