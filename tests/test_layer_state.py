@@ -136,6 +136,24 @@ def test_a_state_follows_its_layer_and_never_undoes_a_load(device, kind):
     assert torch.equal(layer(*inputs), other(*inputs))
 
 
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_what_is_computed_from_a_state_is_current_and_plain(in_inference_mode):
+    layer, other, _ = pair("linear")
+    with torch.inference_mode(in_inference_mode):
+        for compute in (
+            lambda tensor: tensor.to(torch.float64),
+            lambda tensor: tensor.t().clone().reshape(-1),
+            lambda tensor: torch.tensor(tensor.tolist()),
+        ):
+            state = layer.state_dict()
+            layer.load_state_dict(other.state_dict())
+            for key, value in copy.deepcopy(other.state_dict()).items():
+                result = compute(state[key])
+                assert type(result) is torch.Tensor
+                assert torch.equal(bits(result), bits(compute(value)))
+            other = pair("linear")[1]
+
+
 @kinds
 def test_a_compiled_layer_follows(device, kind):
     torch.compiler.reset()

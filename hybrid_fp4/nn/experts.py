@@ -14,19 +14,15 @@ from hybrid_fp4.core.errors import describe, require_bool, require_device, requi
 from hybrid_fp4.core.routing import Spread
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
 from hybrid_fp4.core.wrappers import gathered
-from hybrid_fp4.nn.projection import (
-    FLOATS,
-    Projection,
+from hybrid_fp4.nn.inputs import (
     as_autocast_asks,
-    as_parameter,
     as_rows,
     check_input,
-    check_mlp,
-    check_mode,
     like_input,
     operand,
     shared_input_scale,
 )
+from hybrid_fp4.nn.projection import FLOATS, Projection, as_parameter, check_mlp, check_mode
 from hybrid_fp4.nn.state import StoredLayer
 from hybrid_fp4.nn.stored import PARTS
 
@@ -103,7 +99,10 @@ class Experts(StoredLayer):
     ) -> torch.Tensor:
         """For each token of `hidden_states` [..., H], the weighted sum of the experts that it
         picks. The other two are [..., k]. An index outside [0, E) adds nothing."""
-        up, down = self.up_proj.current_weight(), self.down_proj.current_weight()
+        # To look these up as attributes would take a microsecond.
+        projections: Any = self._modules
+        up = projections["up_proj"].current_weight()
+        down = projections["down_proj"].current_weight()
         _check_routing(hidden_states, top_k_index, top_k_weights, up, down)
         hidden_states = as_autocast_asks(hidden_states)
         result = self._mix(as_rows(hidden_states), as_rows(top_k_index), as_rows(top_k_weights))

@@ -9,15 +9,8 @@ from hybrid_fp4.api import arguments
 from hybrid_fp4.api.products import gemm
 from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
-from hybrid_fp4.nn.projection import (
-    Projection,
-    as_autocast_asks,
-    as_parameter,
-    check_input,
-    check_mode,
-    like_input,
-    operand,
-)
+from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
+from hybrid_fp4.nn.projection import Projection, as_parameter, check_mode
 from hybrid_fp4.nn.state import StoredLayer
 
 
@@ -63,7 +56,9 @@ class Linear(StoredLayer, Projection):
         return self._activations
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._product(x, self.bias, None)
+        # torch takes half a microsecond to find a parameter as an attribute.
+        bias = self._parameters.get("bias")
+        return self._product(x, self.bias if bias is None else bias, None)
 
     def _product(
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None

@@ -11,8 +11,9 @@ from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.private import has_hooks
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn.attributes import GuardedModule
+from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
 from hybrid_fp4.nn.linear import Linear
-from hybrid_fp4.nn.projection import as_autocast_asks, check_input, check_mlp, like_input, operand
+from hybrid_fp4.nn.projection import check_mlp
 from hybrid_fp4.nn.state import load_whole
 
 

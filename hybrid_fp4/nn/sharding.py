@@ -10,9 +10,9 @@ from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, take, tensors_of
 from hybrid_fp4.nn.experts import BIASES, PROJECTIONS, Experts
+from hybrid_fp4.nn.inputs import as_autocast_asks
 from hybrid_fp4.nn.linear import Linear
 from hybrid_fp4.nn.mlp import GatedMLP
-from hybrid_fp4.nn.projection import as_autocast_asks
 
 _STYLES: dict[type, tuple[str | None, ...]] = {
     Linear: ("column", "row"),

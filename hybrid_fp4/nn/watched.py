@@ -39,11 +39,16 @@ class Watched(torch.Tensor):
             with private.without_dispatch():
                 return op(*args, **kwargs)
         is_view = op.is_view
+        # In inference mode, ops such as `to` arrive whole, and count as views even if they copy.
+        if is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         for link in () if is_view else _links_in((*args, *kwargs.values())):
             link.pull()
         result = op(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
         if is_view:
-            return _watch_views(result, args[0])
+            # `torch.nn.Parameter` insists that `detach` keeps the class.
+            kind = type(args[0]) if op is torch.ops.aten.detach.default else Watched
+            return _watch_views(kind, result, _links[args[0]])
         written = _links_in(private.written_by(op, args, kwargs))
         if written and op.namespace == "c10d":
             from hybrid_fp4.nn.transfers import push_on_arrival
@@ -95,10 +100,10 @@ class WatchedBuffer(Watched):
         return _links[self].values.to(*args, **kwargs)
 
 
-def _watch_views(views: Any, base: Watched) -> Any:
+def _watch_views(kind: type[Watched], views: Any, link: Link) -> Any:
     if isinstance(views, torch.Tensor):
-        return Watched.over(views, _links[base])
-    return [_watch_views(view, base) for view in views]
+        return kind.over(views, link)
+    return [kind.over(view, link) for view in views]
 
 
 def _plain(value: Any) -> Any:
