@@ -272,6 +272,8 @@ def run_rank(rank, store):
     ],
 )
 def test_vmap(device, name, place):
+    if name in ("quantize", "mse") and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot view a batch of bytes as e4m3")
     tensors = tensors_for_calls(device)
 
     def call(tensor):

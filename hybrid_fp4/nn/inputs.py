@@ -15,9 +15,10 @@ from hybrid_fp4.nn.projection import FLOATS, Projection
 
 def as_autocast_asks(x: torch.Tensor) -> torch.Tensor:
     """A layer's input in the type of its result, which under autocast is autocast's."""
-    if private.any_autocast_is_enabled():
+    # torch raises if it is asked about autocast on the meta device.
+    if private.any_autocast_is_enabled() and not x.is_meta:
         kind = x.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if torch.is_autocast_enabled(kind):
             return x.to(torch.get_autocast_dtype(kind))
     return x
 

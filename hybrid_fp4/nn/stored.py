@@ -26,9 +26,11 @@ def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) ->
         if tensor.numel() != 1 and (part == INPUT_SCALE or tensor.shape != (rows, 1)):
             per_row = f" or [{rows}, 1]" if part == GLOBAL_SCALE else ""
             raise ValueError(f"{name} must be one number{per_row}, got {describe(tensor)}")
-        values = gathered(tensor).float()
-        if not (is_sound := values.isfinite() & (values >= 0)).all():
-            raise ValueError(f"{name} must be finite and not negative, got {values[~is_sound][0]}")
+        values = gathered(tensor.detach()).float()
+        # `tolist` fails on a wrapper tensor. Both extremes are NaN if any value is.
+        for value in map(float, values.aminmax() if values.numel() > 1 else values.flatten()):
+            if not 0 <= value < float("inf"):
+                raise ValueError(f"{name} must be finite and not negative, got {value}")
         return
     require_tensor(name, tensor, (torch.uint8,) if part == CODES else SCALE_DTYPES)
     wanted = [rows, k // (2 if part == CODES else BLOCK)]
