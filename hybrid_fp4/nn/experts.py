@@ -1,6 +1,7 @@
 """`Experts`."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,19 +13,18 @@ from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
 from hybrid_fp4.core.routing import Spread
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
-from hybrid_fp4.nn.projection import (
-    FLOATS,
-    Projection,
-    as_parameter,
+from hybrid_fp4.core.wrappers import gathered
+from hybrid_fp4.nn.inputs import (
+    as_autocast_asks,
     as_rows,
     check_input,
-    check_mlp,
-    check_mode,
     like_input,
     operand,
     shared_input_scale,
 )
+from hybrid_fp4.nn.projection import FLOATS, Projection, as_parameter, check_mlp, check_mode
 from hybrid_fp4.nn.state import StoredLayer
+from hybrid_fp4.nn.stored import PARTS
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
@@ -42,6 +42,9 @@ class Experts(StoredLayer):
     With `activations="fp4"`, each half of the layer quantizes its rows with the largest input scale
     of any expert. Where there is none, or they lie too far apart, it fits one to each row.
     """
+
+    _assignable = (*PROJECTIONS, *BIASES, "activation", "weights_on_input", "allow_fp8")
+    _fixed = ("activations", "num_experts")
 
     gate_proj_bias: torch.Tensor | None
     up_proj_bias: torch.Tensor | None
@@ -96,8 +99,12 @@ class Experts(StoredLayer):
     ) -> torch.Tensor:
         """For each token of `hidden_states` [..., H], the weighted sum of the experts that it
         picks. The other two are [..., k]. An index outside [0, E) adds nothing."""
-        up, down = self.up_proj.weight, self.down_proj.weight
+        # To look these up as attributes would take a microsecond.
+        projections: Any = self._modules
+        up = projections["up_proj"].current_weight()
+        down = projections["down_proj"].current_weight()
         _check_routing(hidden_states, top_k_index, top_k_weights, up, down)
+        hidden_states = as_autocast_asks(hidden_states)
         result = self._mix(as_rows(hidden_states), as_rows(top_k_index), as_rows(top_k_weights))
         if torch.is_grad_enabled():
             result = refuse_backward(result, top_k_weights, *(getattr(self, one) for one in BIASES))
@@ -106,7 +113,8 @@ class Experts(StoredLayer):
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.weights_on_input:
             # Each pick then has an input of its own, and travels as a token with one pick.
-            picks = (x.detach().unsqueeze(1) * weights.detach().unsqueeze(2)).to(x.dtype)
+            x, index, weights = gathered(x.detach()), gathered(index), gathered(weights.detach())
+            picks = (x.unsqueeze(1) * weights.unsqueeze(2)).to(x.dtype)
             rows, ends, places = self._hidden(picks.flatten(0, 1), index.flatten().unsqueeze(1))
             places, weights = places.view(index.shape), torch.ones_like(weights)
         else:
@@ -114,7 +122,7 @@ class Experts(StoredLayer):
         down = self.down_proj
         rows = grouped_gemm(
             operand(rows, self._activations, down),
-            down.weight,
+            down.current_weight(),
             offsets=ends,
             bias=self.down_proj_bias,
             out_dtype=self._mix_dtype or x.dtype,
@@ -127,10 +135,10 @@ class Experts(StoredLayer):
         gate, up = self.gate_proj, self.up_proj
         biases: tuple[torch.Tensor | None, torch.Tensor | None]
         if gate is None:
-            readers, b, b2 = [up], up.weight, None
+            readers, b, b2 = [up], up.current_weight(), None
             biases = self.up_proj_bias, None
         else:
-            readers, b, b2 = [gate, up], gate.weight, up.weight
+            readers, b, b2 = [gate, up], gate.current_weight(), up.current_weight()
             biases = self.gate_proj_bias, self.up_proj_bias
         quantizes = self._activations == "fp4"
         scale = shared_input_scale(*readers) if quantizes else None
@@ -147,6 +155,46 @@ class Experts(StoredLayer):
 
     def _expert_numbers(self) -> range:
         return range(self.num_experts)
+
+    def _assign(self, name: str, value: Any) -> None:
+        if name in PROJECTIONS:
+            self._check_replacement(name, value)
+        elif name == "activation":
+            arguments.check_activation(value, gated=self.gate_proj is not None)
+        elif name not in BIASES:
+            require_bool(name, value)
+        elif value is not None:
+            if (projection := getattr(self, name.removesuffix("_bias"))) is None:
+                raise ValueError(f"{name} must be None, since gate_proj is None")
+            if isinstance(value, torch.nn.Parameter) and value.ndim == 1:
+                # A state holds a bias for each expert.
+                arguments.check_bias(value, projection.weight, name)
+                value = as_parameter(value.expand(self.num_experts, -1))
+        super()._assign(name, value)
+
+    def _check_replacement(self, name: str, value: Any) -> None:
+        """Only a projection's buffers are read, so an adapter around it would do nothing."""
+        if hasattr(self, name):
+            old, new = (
+                projection.codes.shape if isinstance(projection, Projection) else projection
+                for projection in (getattr(self, name), value)
+            )
+            if old != new:
+                raise AttributeError(
+                    f"{name} of {self._title()} can only be replaced by that of a layer of the "
+                    f"same sizes, got {describe(value)}"
+                )
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """torch's `get_model_state_dict` looks up each part of a key as an attribute. This hook of
+        its own tells it to look for an expert's number in `_by_number`."""
+        return dict.fromkeys(map(str, self._expert_numbers()), "_by_number")
+
+    @property
+    def _by_number(self) -> SimpleNamespace:
+        matrices = SimpleNamespace(**dict.fromkeys(PARTS))
+        expert = SimpleNamespace(**dict.fromkeys(PROJECTIONS, matrices))
+        return SimpleNamespace(**dict.fromkeys(self._fqn_modifiers(), expert))
 
     def __repr__(self) -> str:
         experts, intermediate, hidden = self.up_proj.weight.shape
