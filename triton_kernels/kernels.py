@@ -46,6 +46,8 @@ class PackedKernel(TritonKernel):
         return f"{prefix}_{self.block_m}x{self.weight_rows}{suffix}"
 
     def declines(self, problem: Problem, target: Target) -> str | None:
+        if problem.a_gathered:
+            return "the Triton kernels do not gather tokens"
         if target.capability < OLDEST_CAPABILITY:
             return f"the Triton kernels need a GPU of sm_80 or later, not {target.arch}"
         native = uses_fp4_mma(problem, target)

@@ -204,7 +204,9 @@ def _compile(
     fields = {name: tl.constexpr(value) for name, value in asdict(spec).items()}
     source = _Source(function, signature, constants | {"spec": type(spec)(**fields)})
     try:
-        return triton.compile(source, GPUTarget("cuda", capability, 32), dict(options))
+        return triton.compile(
+            source, target=GPUTarget("cuda", capability, 32), options=dict(options)
+        )
     except PTXASError as error:
         if "'gpu-name'" not in str(error):
             raise

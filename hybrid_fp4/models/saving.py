@@ -20,6 +20,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from hybrid_fp4.models import claims, experts, files, foreign, labels, naming, passed_over
 from hybrid_fp4.models.labels import W4A16, Algorithms, layers_of
+from hybrid_fp4.models.methods import wrap_methods
 from hybrid_fp4.models.passed_over import PassedOver
 from hybrid_fp4.models.recognition import is_layer
 from hybrid_fp4.models.scheme import MODELOPT, SIDE_FILE, holds_nvfp4
@@ -31,6 +32,7 @@ State = dict[str, torch.Tensor]
 
 @functools.cache
 def wrap_save_pretrained() -> None:
+    wrap_methods()
     original = PreTrainedModel.save_pretrained
     signature = inspect.signature(original)
 

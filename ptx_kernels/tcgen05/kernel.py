@@ -32,6 +32,8 @@ class Tcgen05Kernel(PtxKernel):
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability not in _CAPABILITIES:
             return f"tcgen05 needs sm_100 or sm_103, not {target.arch}"
+        if problem.a_gathered:
+            return "the tcgen05 kernels do not gather tokens"
         if problem.a_format != "fp4":
             return f"the tcgen05 kernels take NVFP4 activations, not {problem.a_format}"
         if reason := unaligned_rows(problem) or oversized_cluster(self.cluster, target):

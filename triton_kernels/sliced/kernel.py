@@ -38,6 +38,8 @@ class SlicedKernel(TritonKernel):
         return self.weight_rows // (1 + problem.dual)
 
     def declines(self, problem: Problem, target: Target) -> str | None:
+        if problem.a_gathered:
+            return "the Triton kernels do not gather tokens"
         if problem.form == "list":
             return "slices are not made for lists"
         if uses_fp4_mma(problem, target):
