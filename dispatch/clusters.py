@@ -6,8 +6,8 @@ from typing import Any
 
 from hybrid_fp4.core.errors import ClusterTooLargeError
 from hybrid_fp4.core.kernel import Runner
+from hybrid_fp4.core.launch_args import call_words
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.words import call_words
 
 
 class ClusterFallback:

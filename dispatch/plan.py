@@ -1,50 +1,83 @@
 """The choice of a kernel for a problem and a target. It needs no GPU and measures nothing."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Family, Kernel
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import Target
-from hybrid_fp4.dispatch import probation, ranking, registry, tuning
+from hybrid_fp4.core.target import Target, missing_gpu
+from hybrid_fp4.dispatch import heuristic, registry, tuning, verdicts
 
 _CHOICES = ("auto", *registry.BACKENDS)
 _VARIABLE = "HYBRID_FP4_BACKEND"
 _TOLERANCE = 1.02
-# On Hopper, Triton takes about twice as long as the best PTX kernel. So it is a better stand-in
-# than a PTX family that is further behind.
+_CANDIDATES = 5
+# If the best PTX kernel cannot be used, `auto` prefers Triton to a PTX family that is this many
+# times slower. On Hopper, that is about how far Triton is behind.
 _NEAR = 2
 _variable_is_set = private.variable_is_set(_VARIABLE)
 
 
-class Plan(NamedTuple):
+class Candidate(NamedTuple):
+    kernel: str
+    microseconds: float
+
+
+@dataclass(frozen=True)
+class Plan:
     """What `explain` returns."""
 
     backend: str
     kernel: str
     reason: str
+    activations: str
+    """The format of `a` that was assumed: "fp4", "fp16" or "bf16"."""
+    candidates: list[Candidate] = field(default_factory=list, hash=False)
+    """The back end's best few kernels by the heuristic, best first. Their times are estimates."""
 
 
 class Choice(NamedTuple):
     kernel: Kernel
     reason: str
 
-    @property
-    def plan(self) -> Plan:
-        return Plan(self.kernel.backend, self.kernel.name, self.reason)
-
 
 def resolve_backend(backend: str) -> str:
-    name = "backend"
-    if backend == "auto" and _variable_is_set():
-        name, backend = _VARIABLE, os.environ.get(_VARIABLE, "").strip().lower() or "auto"
-    if backend not in _CHOICES:
-        raise ValueError(f"{name} must be one of {', '.join(_CHOICES)}, got {backend!r}")
+    """Checks a `backend` argument, and lets the environment variable replace "auto"."""
+    if backend == "auto":
+        if _variable_is_set():
+            backend = os.environ.get(_VARIABLE, "").strip().lower() or "auto"
+            if backend not in _CHOICES:
+                raise ValueError(
+                    f"{_VARIABLE} must be one of {', '.join(_CHOICES)}, got {backend!r}"
+                )
+    elif not isinstance(backend, str) or not (backend in _CHOICES or _is_kernel(backend)):
+        raise ValueError(
+            f"backend must be one of {', '.join(_CHOICES)} or a kernel's name, got {backend!r}"
+        )
     return backend
+
+
+def _is_kernel(backend: str) -> bool:
+    return backend in registry.all_kernel_names()
+
+
+def explain(problem: Problem, target: Target, backend: str) -> Plan:
+    kernel, reason = choose(problem, target, backend)
+    if _is_kernel(backend):
+        ranked = heuristic.rank([kernel], problem, target)
+    else:
+        families = _competing(kernel.backend, problem, target)
+        ranked = heuristic.fastest_first(
+            chain.from_iterable(heuristic.shortlist(family, problem, target) for family in families)
+        )
+    best = [Candidate(rival.name, round(time, 2)) for time, rival in ranked if time < math.inf]
+    return Plan(kernel.backend, kernel.name, reason, problem.a_format, best[:_CANDIDATES])
 
 
 def choose(problem: Problem, target: Target, backend: str) -> Choice:
@@ -58,15 +91,28 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
         yield Choice(_winners(able, problem, target)[0], "it gathers the tokens itself")
     elif backend == "reference":
         yield Choice(registry.REFERENCE, "reference was forced")
+    elif _is_kernel(backend):
+        yield _pinned(problem, target, backend)
     elif backend != "auto":
         yield _forced(problem, target, backend)
     elif not target.capability:
         yield Choice(registry.REFERENCE, "there is no NVIDIA GPU")
     else:
         for kernel, reason in _automatic(problem, target):
-            if probation.applies_to(kernel, target):
+            if verdicts.is_required(kernel, target):
                 reason += f"; never run on {target.arch}, so it gets a self-check first"
             yield Choice(kernel, reason)
+
+
+def _pinned(problem: Problem, target: Target, name: str) -> Choice:
+    kernel = registry.kernels_by_name(target).get(name)
+    if kernel is None:
+        why = f"it is not built for {target.arch}" if target.capability else missing_gpu(target)
+    elif (refusal := kernel.declines(problem, target)) is None:
+        return Choice(kernel, f"{name} was forced")
+    else:
+        why = refusal
+    raise UnsupportedError(f"the kernel {name} cannot run {problem}: {why}")
 
 
 def _forced(problem: Problem, target: Target, backend: str) -> Choice:
@@ -84,7 +130,7 @@ def _automatic(problem: Problem, target: Target) -> Iterator[Choice]:
     yield from _measured(problem, target, "auto")
     suited = _estimated_winners(_suited("ptx", problem, target), problem, target)
     near = suited[:1]
-    near += [one for one in suited[1:] if one.microseconds <= _NEAR * suited[0].microseconds]
+    near += [best for best in suited[1:] if best.microseconds <= _NEAR * suited[0].microseconds]
     for _, kernel in near:
         yield Choice(kernel, f"not triton: a PTX family suits this shape; {_by_heuristic(kernel)}")
     passed_over = "not ptx: it could not be used" if suited else _why_not_ptx(problem, target)
@@ -106,9 +152,14 @@ def _why_not_ptx(problem: Problem, target: Target) -> str:
 
 
 def _any_that_runs(backend: str, problem: Problem, target: Target) -> list[Kernel]:
-    """The best kernel of each family that suits the problem, or else of each that can run it."""
-    suited = _winners(_suited(backend, problem, target), problem, target)
-    return suited or _winners(registry.families_for(backend, target), problem, target)
+    return _winners(_competing(backend, problem, target), problem, target)
+
+
+def _competing(backend: str, problem: Problem, target: Target) -> list[Family]:
+    """The families that suit the problem and can run it, or else all of the back end's."""
+    suited = _suited(backend, problem, target)
+    can_run = any(heuristic.best_of(family, problem, target) for family in suited)
+    return suited if can_run else registry.families_for(backend, target)
 
 
 def _suited(backend: str, problem: Problem, target: Target) -> list[Family]:
@@ -117,15 +168,15 @@ def _suited(backend: str, problem: Problem, target: Target) -> list[Family]:
 
 
 def _winners(families: Iterable[Family], problem: Problem, target: Target) -> list[Kernel]:
-    return [one.kernel for one in _estimated_winners(families, problem, target)]
+    return [best.kernel for best in _estimated_winners(families, problem, target)]
 
 
 def _estimated_winners(
     families: Iterable[Family], problem: Problem, target: Target
-) -> list[ranking.Estimated]:
-    """One of each family, best first. Estimates can be compared only within one back end."""
-    winners = filter(None, (ranking.best_of(family, problem, target) for family in families))
-    return sorted(winners, key=lambda one: one.microseconds)
+) -> list[heuristic.Estimated]:
+    """Each family's best kernel, best first. Estimates compare only within one back end."""
+    winners = filter(None, (heuristic.best_of(family, problem, target) for family in families))
+    return heuristic.fastest_first(winners)
 
 
 def _by_heuristic(kernel: Kernel) -> str:
@@ -133,7 +184,7 @@ def _by_heuristic(kernel: Kernel) -> str:
 
 
 def _measured(problem: Problem, target: Target, backend: str) -> list[Choice]:
-    """Where the heuristic makes no use of `allow_fp8`, an entry without it serves too."""
+    """The table's choices. An entry without `allow_fp8` serves too, unless the heuristic rounds."""
     own = _from_table(problem, target)
     if own or not problem.allow_fp8:
         return own
@@ -160,7 +211,7 @@ def _from_table(problem: Problem, target: Target) -> list[Choice]:
 def _fastest_first(times: dict[str, float], problem: Problem, target: Target) -> list[Kernel]:
     """A table may be older than the kernels, so names that no longer exist are passed over.
 
-    Behind a kernel that now declines, the rest only lost to it, so the heuristic does better.
+    If the table's winner cannot run, the list is empty, and the heuristic chooses.
     """
     known = registry.kernels_by_name(target)
     kernels = [known[name] for name in sorted(times, key=times.__getitem__) if name in known]

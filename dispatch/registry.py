@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from hybrid_fp4.core.kernel import Family, Kernel
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.reference import ReferenceKernel
+from hybrid_fp4.core.reference.gemm import ReferenceKernel
 from hybrid_fp4.core.target import Target, missing_gpu
-from hybrid_fp4.dispatch.ranking import rank
+from hybrid_fp4.dispatch.heuristic import rank
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
@@ -28,7 +28,11 @@ GPU_BACKENDS = BACKENDS[:2]
 
 
 def families_for(backend: str, target: Target) -> list[Family]:
-    return [f for f in FAMILIES if f.backend == backend and target.capability in f.capabilities]
+    return [
+        family
+        for family in FAMILIES
+        if family.backend == backend and target.capability in family.capabilities
+    ]
 
 
 def kernels_for(backend: str, target: Target) -> tuple[Kernel, ...]:
@@ -52,15 +56,18 @@ def _families_by_kernel() -> dict[Kernel, Family]:
 
 @functools.cache
 def kernels_by_name(target: Target) -> Mapping[str, Kernel]:
-    """Also by the names that earlier releases gave them, or gave the kernels that they replace."""
-    kernels = {kernel.name: kernel for kernel in gpu_kernels(target)}
-    renamed = [pair for family in FAMILIES for pair in family.renamed.items()]
-    return {old: kernels[new] for old, new in renamed if new in kernels} | kernels
+    return {kernel.name: kernel for kernel in gpu_kernels(target)}
+
+
+@functools.cache
+def all_kernel_names() -> frozenset[str]:
+    """On any architecture."""
+    return frozenset(kernel.name for kernel in _families_by_kernel())
 
 
 def candidates(backend: str, problem: Problem, target: Target) -> list[Kernel]:
     """The kernels that can run the problem, the most promising first."""
-    return [one.kernel for one in rank(kernels_for(backend, target), problem, target)]
+    return [estimated.kernel for estimated in rank(kernels_for(backend, target), problem, target)]
 
 
 def refusal(backend: str, problem: Problem, target: Target) -> str:

@@ -8,15 +8,15 @@ from contextvars import ContextVar
 
 import torch
 
-from hybrid_fp4.core import reference
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Kernel, Runner
+from hybrid_fp4.core.locks import KeyedLocks
 from hybrid_fp4.core.memo import Memo
-from hybrid_fp4.core.once import KeyedLocks
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.reference import gemm as reference
 from hybrid_fp4.core.target import MAX_CLUSTER, OLDEST_CAPABILITY, Target, missing_gpu, target_of
-from hybrid_fp4.dispatch import gathering, probation
+from hybrid_fp4.dispatch import moe, verdicts
 from hybrid_fp4.dispatch.clusters import ClusterFallback
 from hybrid_fp4.dispatch.plan import choices
 from hybrid_fp4.dispatch.self_check import CannotCheckError
@@ -53,7 +53,7 @@ def noting_problems() -> Iterator[list[tuple[Problem, torch.device]]]:
 def forget() -> None:
     """Makes the next call of each problem choose again."""
     _loaded.clear()
-    gathering.pays.cache_clear()
+    moe.should_gather.cache_clear()
 
 
 def _load_once(key: tuple[Problem, torch.device, str]) -> Runner:
@@ -78,7 +78,7 @@ def _load(
         warn_once("gpu", missing_gpu(target))
     for kernel, _ in choices(problem, target._replace(max_cluster=max_cluster), backend):
         try:
-            if backend == "auto" and probation.applies_to(kernel, target):
+            if backend == "auto" and verdicts.is_required(kernel, target):
                 with _checking[kernel.name, target]:
                     doubt = _doubt_about(kernel, target, device)
                 is_final &= doubt != _CAPTURING
@@ -124,14 +124,14 @@ def _run_with_empty_groups(
 
 def _doubt_about(kernel: Kernel, target: Target, device: torch.device) -> str | None:
     """Why the kernel cannot be checked, or None if it has passed. Raises if it has failed."""
-    verdict = probation.recall(kernel, target)
+    verdict = verdicts.look_up(kernel, target)
     if verdict is None:
         if earlier := _uncheckable.get((kernel.backend, target)):
             return earlier
         if torch.cuda.is_current_stream_capturing():
             return _CAPTURING
         try:
-            (verdict,) = probation.examine([kernel], target, device)
+            (verdict,) = verdicts.check_and_store([kernel], target, device)
         except CannotCheckError as error:
             return _uncheckable.setdefault((kernel.backend, target), str(error) or repr(error))
     if verdict.fault:

@@ -19,7 +19,7 @@ from hybrid_fp4.core.checking.cases import find_fault
 from hybrid_fp4.core.errors import ClusterTooLargeError, UnsupportedError
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.dispatch import registry
-from hybrid_fp4.dispatch.building import build_cases
+from hybrid_fp4.dispatch.compile import build_cases
 
 DEFAULT_TIMEOUT = 180.0
 

@@ -11,8 +11,8 @@ import re
 import warnings
 from pathlib import Path
 
+from hybrid_fp4.core.cache import cache_directory, write_atomically
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.storage import cache_directory, write_atomically
 
 VERSION = 1
 
@@ -21,6 +21,15 @@ Entries = dict[str, dict[str, float]]
 
 _SHIPPED = Path(__file__).resolve().parent / "tables"
 _M_IN_KEY = re.compile(r"(?<= )\d+(?=x)")
+
+# Version 1 tables may name tiles that no longer exist. Each stands for the nearest one that does.
+_REPLACED = {
+    "mma_16x128_fused": "wgmma_32x128_fused",
+    "mma_16x192_fused": "wgmma_32x192_fused",
+    "mma_16x256_fused": "wgmma_32x256_fused",
+    "wgmma_64x128_fused": "wgmma_64x128",
+    "wgmma_96x256": "wgmma_96x256_permuted",
+}
 
 
 class Table(Entries):
@@ -64,7 +73,8 @@ def entries_for(gpu: str) -> Table:
     entries = Table()
     for path in (_SHIPPED / _file_name(gpu), user_table_path(gpu)):
         try:
-            entries.update(read_table(path))
+            for key, times in read_table(path).items():
+                entries[key] = {_present_name(name): time for name, time in times.items()}
         except (OSError, ValueError) as error:
             warnings.warn(
                 f"hybrid_fp4 ignores the tuning table {path}: {error}. "
@@ -115,6 +125,11 @@ def update_table(path: Path, gpu: str, entries: Entries) -> None:
     head = f'{{\n  "version": {VERSION},\n  "gpu": {json.dumps(gpu)},\n  "entries": {{\n'
     write_atomically(path, (head + ",\n".join(lines) + "\n  }\n}\n").encode())
     entries_for.cache_clear()
+
+
+def _present_name(name: str) -> str:
+    tile = re.sub(r"_k\d$", "", name)
+    return _REPLACED.get(tile, tile) + name.removeprefix(tile)
 
 
 def _is_entry(times: object) -> bool:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.core.estimates import CONSTANTS
+from hybrid_fp4.core.cost_model import CONSTANTS
 
 RUNS = {
     "bf16": None,

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
+from hybrid_fp4.api import moe
 from hybrid_fp4.core.errors import describe, require_bool
 from hybrid_fp4.core.formats import FLOAT_NAMES
 from hybrid_fp4.core.problem import MAX_ROWS, Problem
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
-from hybrid_fp4.dispatch import passes, preparation, registry, runners, tuning
+from hybrid_fp4.dispatch import helper_kernels, precompile, registry, runners, tuning
+from hybrid_fp4.dispatch.moe import MoePlan
 from hybrid_fp4.nn import Experts, GatedMLP, Linear
+from hybrid_fp4.nn.inputs import as_autocast_asks
 
 Layer = Linear | GatedMLP | Experts
 
@@ -29,12 +32,21 @@ def warmup(
     dtype: torch.dtype | None = None,
     top_k: int | None = None,
 ) -> None:
-    """Compile all that the module's layers need for up to `max_tokens` tokens, so no call stalls.
+    """Compile all that a module's layers need, so that no later call stalls.
 
-    With `tune`, first time both back ends on this GPU, and store the winners in the user's table.
-    `dtype` is the type of the layers' inputs: by default that of the module's other parameters, or
-    both 16-bit types. `top_k` is the experts that a token picks: by default what `module.config`
-    says, or up to 16. Each layer is called once, so all ranks of a sharded module must call this.
+    Each layer is called once, so all ranks of a sharded module must call this.
+
+    Args:
+        module: A module that holds layers of `hybrid_fp4.nn`, already on its GPU.
+        max_tokens: The most tokens that a call will have.
+        tune: First time both back ends on this GPU, and store the winners in the user's table.
+        dtype: The type of the layers' inputs. By default that of the module's other parameters,
+            or both 16-bit types if it has none.
+        top_k: The experts that a token picks. By default what `module.config` says, or up to 16.
+
+    Example:
+        >>> layer = fp4.nn.Linear(fp4.quantize(torch.randn(32, 64)))
+        >>> fp4.warmup(layer, max_tokens=8, dtype=torch.bfloat16)
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {describe(module)}")
@@ -53,8 +65,10 @@ def warmup(
         raise ValueError("module must hold a layer of hybrid_fp4.nn: quantize or load it first")
 
     most_rows: dict[torch.device, dict[Problem, int]] = defaultdict(dict)
-    for layer, one in itertools.product(layers, [dtype] if dtype else _dtypes(module, layers)):
-        for problem, device in _problems_of(layer, one, top_k):
+    for layer, input_dtype in itertools.product(
+        layers, [dtype] if dtype else _dtypes(module, layers)
+    ):
+        for problem, device in _problems_of(layer, input_dtype, top_k):
             picks = top_k if problem.form == "experts" else 1
             most_rows[device][problem] = min(max_tokens * picks, MAX_ROWS)
     for device, problems in most_rows.items():
@@ -62,7 +76,7 @@ def warmup(
             with torch.cuda.device(device):
                 if tune:
                     _tune(problems, device)
-                preparation.prepare(problems, device)
+                precompile.prepare(problems, device)
 
 
 def _picks_in(config: object) -> int:
@@ -93,28 +107,28 @@ def _dtypes(module: torch.nn.Module, layers: list[Layer]) -> list[torch.dtype]:
 def _problems_of(
     layer: Layer, dtype: torch.dtype, top_k: int
 ) -> list[tuple[Problem, torch.device]]:
-    """Calls the layer on one token. The products are only noted; the passes around them do run."""
+    """Calls the layer on one token. Its GEMMs are only noted, but the helper kernels do run."""
     codes = next(part for name, part in layer.named_buffers() if name.endswith("codes"))
     x = torch.zeros(1, 2 * codes.shape[-1], dtype=dtype, device=codes.device)
     with runners.noting_problems() as noted:
         if isinstance(layer, Experts):
-            _route_one_token(layer, x)
+            problems = _warm_routing(layer, x, top_k).gemms
         else:
             layer.forward(x)
-    problems = [problem.ungathered() for problem, _ in noted]
-    if isinstance(layer, Experts):
-        # Each call poses two products, and the first may gather its tokens.
-        problems[::2] = [first._replace(a_picks=top_k) for first in problems[::2]]
+            problems = [problem for problem, _ in noted]
     return [(problem, x.device) for problem in problems if all(problem.shapes[0])]
 
 
-def _route_one_token(layer: Experts, x: torch.Tensor) -> None:
-    """With each type of index and of weight, and by both ways to sort the picks."""
+def _warm_routing(layer: Experts, x: torch.Tensor, top_k: int) -> MoePlan:
+    """Routes with each type of index and of weight, and by both ways to sort the picks."""
     for index_type, weight_type in ((torch.int64, x.dtype), (torch.int32, torch.float32)):
         index = x.new_zeros(1, 1, dtype=index_type)
         layer.forward(x, index, index.to(weight_type))
-        _, ends, places = passes.spread(x, index, layer.num_experts)
-        passes.sort_picks(index, ends.new_empty(layer.num_experts + 1), places)
+        _, ends, places = helper_kernels.spread(x, index, layer.num_experts)
+        helper_kernels.sort_picks(index, ends.new_empty(layer.num_experts + 1), places)
+    call = layer.as_call(as_autocast_asks(x), index, index.float())
+    # Where the router's weights multiply the inputs, each pick travels as a token of its own.
+    return MoePlan.gathering(moe.pose(call, 1 if layer.weights_on_input else top_k))
 
 
 def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
@@ -125,11 +139,13 @@ def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
     path = tuning.user_table_path(target.name)
     known = tuning.read_table_to_extend(path)
     sized = (
-        one.with_m(m).ungathered() for one, limit in most_rows.items() for m in _timed_rows(limit)
+        problem.with_m(m).ungathered()
+        for problem, limit in most_rows.items()
+        for m in _timed_rows(limit)
     )
     shortlists = {
         problem: tuner.shortlist(problem, target, _CANDIDATES, registry.GPU_BACKENDS)
-        for key, problem in {tuning.key_of(one): one for one in sized}.items()
+        for key, problem in {tuning.key_of(posed): posed for posed in sized}.items()
         if key not in known
     }
     shortlists = tuner.keep_usable(shortlists, target, device, path)

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.launch_args import ScratchLayout, Word, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.words import ScratchLayout, Word, operand, scratch
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, Words, layout_of
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
+from hybrid_fp4.core.launch_args import Word, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS, COMB_ROWS
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.core.words import Word, operand, scratch
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, table_capacity
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct

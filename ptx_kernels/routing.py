@@ -8,7 +8,7 @@ import torch
 
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.formats import FLOAT_DTYPES, FLOAT_NAMES
-from hybrid_fp4.core.routing import Spread, empty_combination, empty_spread
+from hybrid_fp4.core.reference.routing import Spread, empty_combination, empty_spread
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.base import load_described
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source

@@ -4,7 +4,7 @@ import torch
 
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import registry
-from tests.helpers import Backend
+from tests.support.helpers import Backend
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.estimates import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_K

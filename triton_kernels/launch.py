@@ -22,9 +22,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Binary
-from hybrid_fp4.core.once import cache_once
+from hybrid_fp4.core.launch_args import Template, Word, call_words
+from hybrid_fp4.core.locks import cache_once
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.words import Template, Word, call_words
 
 Call = tuple[int | Word, ...]
 

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
+from hybrid_fp4.core.launch_args import ScratchLayout, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K, ATOM_ROWS
-from hybrid_fp4.core.words import ScratchLayout, operand, scratch
 from hybrid_fp4.triton_kernels import dequantize, epilogue, record, scaled
 from hybrid_fp4.triton_kernels.launch import Call, Descriptor, Launch, Program, is_interpreted
 from hybrid_fp4.triton_kernels.spec import Spec, takes_whole_atoms

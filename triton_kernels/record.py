@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from hybrid_fp4.core.launch_args import Word
 from hybrid_fp4.core.operands import Field
-from hybrid_fp4.core.words import Word
 
 
 class Extras(NamedTuple):

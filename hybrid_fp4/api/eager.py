@@ -1,88 +1,87 @@
-"""The steps of a call on real tensors: check, allocate, execute."""
+"""A call on real tensors: check it, allocate its result, and launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from hybrid_fp4.api import arguments
-from hybrid_fp4.api.arguments import Activations, Biases
+from hybrid_fp4.api import validate
 from hybrid_fp4.api.autograd import refuse_backward
-from hybrid_fp4.api.execution import execute
+from hybrid_fp4.api.call import Call, ListCall
 from hybrid_fp4.api.overlap import check_no_overlap
 from hybrid_fp4.api.signatures import once_per_signature
-from hybrid_fp4.core.epilogue import Activation
-from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of
+from hybrid_fp4.core import private
+from hybrid_fp4.core.operands import ALIGNMENT, Operands, dense, is_dense
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of, tensors_of
+from hybrid_fp4.core.wrappers import require_memory
 from hybrid_fp4.dispatch.plan import resolve_backend
-
-_check_product = once_per_signature(arguments.check_product)
-_check_groups = once_per_signature(arguments.check_groups)
+from hybrid_fp4.dispatch.runners import runner_for
 
 _PLAIN_NAMES = ("out", "a", "b", "b2", "bias", "offsets")
 _DUAL_NAMES = ("out", "a", "b1", "b2", "bias[0]", "offsets", "bias[1]")
 _LIST_NAMES = ("out", "a", "b", "bias")
 
 
-def product(
-    op: str,
-    a: Activations,
-    b: NVFP4Tensor,
-    b2: NVFP4Tensor | None,
-    activation: Activation | None,
-    bias: torch.Tensor | None,
-    bias2: torch.Tensor | None,
-    offsets: torch.Tensor | None,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    allow_fp8: bool,
-    backend: str,
-) -> torch.Tensor:
-    backend = resolve_backend(backend)
-    problem, (shape,), dtype, device = _check_product(
-        op, a, b, b2, activation, bias, bias2, offsets, out, out_dtype, allow_fp8
+class _Prepared(NamedTuple):
+    """What all calls with one signature share."""
+
+    problem: Problem | None
+    device: torch.device
+    allocators: list[Callable[[], torch.Tensor]]
+    """One for each output."""
+
+
+def _prepare(call: Call | ListCall) -> _Prepared:
+    checked = (
+        validate.check_call(call) if isinstance(call, Call) else validate.check_list_call(call)
     )
+    problem, shapes, dtype, device = checked
+    by_shape = {shape: private.tensor_allocator(shape, dtype, device) for shape in set(shapes)}
+    return _Prepared(problem, device, [by_shape[shape] for shape in shapes])
+
+
+def check(call: Call) -> None:
+    once_per_signature(_prepare, call, call[1:])
+
+
+def gemm(call: Call) -> torch.Tensor:
+    options, a, b, out, bias, offsets, b2, bias2 = call
+    backend = resolve_backend(options.backend)
+    problem, device, (allocate,) = once_per_signature(_prepare, call, call[1:])
     if out is None:
-        out = torch.empty(*shape, dtype=dtype, device=device)
+        out = allocate()
     else:
-        arguments.check_untracked("out", out)
+        validate.check_untracked("out", out)
         names = _PLAIN_NAMES if b2 is None else _DUAL_NAMES
         check_no_overlap((out,), (a, b, b2, bias, offsets, bias2), names.__getitem__)
         torch.autograd.graph.increment_version((out,))
     if problem is not None:
-        execute(problem, (Operands(a, b, out, b2, bias, offsets, bias2),), device, backend)
+        launch(problem, (Operands(a, b, out, b2, bias, offsets, bias2),), device, backend)
     elif out.numel():
         # Each matrix of a stack has padded scales of its own, so its rows cannot be joined.
         assert isinstance(a, NVFP4Tensor)
-        shared = b, b2, activation, bias, bias2
         with torch.no_grad():
             for index, part in enumerate(out.detach()):
-                product(op, matrix_of(a, index), *shared, None, part, None, allow_fp8, backend)
+                gemm(call._replace(a=matrix_of(a, index), out=part))
     if bias is None and bias2 is None and not getattr(a, "requires_grad", False):
         return out
     return refuse_backward(out, a, bias, bias2)
 
 
-def listed_products(
-    a: Sequence[Activations],
-    b: Sequence[NVFP4Tensor],
-    activation: Activation | None,
-    bias: Biases | None,
-    out: Sequence[torch.Tensor] | None,
-    out_dtype: torch.dtype | None,
-    allow_fp8: bool,
-    backend: str,
-) -> list[torch.Tensor]:
-    backend = resolve_backend(backend)
-    arguments.check_lists(a, b, bias, out)
+def gemm_list(call: ListCall) -> list[torch.Tensor]:
+    options, a, b, out, bias = call
+    backend = resolve_backend(options.backend)
+    validate.check_lists(call)
     if not a:
         return []
-    inputs = (*a, *b, *(bias or ()))
-    problem, shapes, dtype, device = _check_groups(
-        activation, out_dtype, allow_fp8, bias is not None, out is not None, *inputs, *(out or ())
-    )
+    absent = (None,) * len(a)
+    inputs = (*a, *b, *(bias or absent))
+    tensors = (*inputs, *(out or ()))
+    problem, device, allocators = once_per_signature(_prepare, call, tensors, len(a))
     assert problem is not None
     if out is None:
-        out = [torch.empty(*shape, dtype=dtype, device=device) for shape in shapes]
+        out = [allocate() for allocate in allocators]
     else:
 
         def name_of(argument: int) -> str:
@@ -90,11 +89,91 @@ def listed_products(
 
         for index, result in enumerate(out):
             if result.requires_grad:
-                arguments.check_untracked(name_of(index), result)
+                validate.check_untracked(name_of(index), result)
         check_no_overlap(out, inputs, name_of)
         torch.autograd.graph.increment_version(out)
-    absent = (None,) * len(a)
-    execute(problem, list(map(Operands, a, b, out, absent, bias or absent)), device, backend)
+    launch(problem, list(map(Operands, a, b, out, absent, bias or absent)), device, backend)
     if not torch.is_grad_enabled() or (bias is None and isinstance(a[0], NVFP4Tensor)):
         return list(out)
     return list(map(refuse_backward, out, a, bias or absent))
+
+
+def launch(
+    problem: Problem, groups: Sequence[Operands], device: torch.device, backend: str
+) -> None:
+    """Runs a checked problem. A tensor whose layout the kernels cannot take is copied."""
+    if groups[0].out.is_cuda and device.index != private.current_device():
+        with torch.cuda.device(device):
+            return launch(problem, groups, device, backend)
+    problem, ready = stage(problem, groups)
+    runner_for(problem, device, backend)(ready)
+    if ready is not groups:
+        for group, written in zip(groups, ready, strict=True):
+            if written.out is not group.out:
+                group.out.copy_(written.out)
+
+
+def stage(problem: Problem, groups: Sequence[Operands]) -> tuple[Problem, Sequence[Operands]]:
+    """The problem and the groups as a kernel gets them: `groups` itself, if that will do."""
+    for group in groups:
+        if not _suits_kernels(group):
+            problem = problem._replace(a_row_gap=_row_gap(group.a))
+            return problem, [_for_kernels(own, problem.a_row_gap > 0) for own in groups]
+    return problem, groups
+
+
+def _suits_kernels(group: Operands) -> bool:
+    """Every call asks this, so it is spelled out rather than left to `is_dense`."""
+    a, b, out, b2, bias, offsets, bias2 = group
+    for value in (a, b) if b2 is None else (a, b, b2):
+        if isinstance(value, NVFP4Tensor):
+            data, scales = value.data, value.scales
+            data_address, scales_address = data.data_ptr(), scales.data_ptr()
+            if not data_address or not scales_address:
+                # A weight is inspected only at its first use, and may have been offloaded since.
+                for part in tensors_of(value):
+                    require_memory(part)
+            if not data.is_contiguous() or not scales.is_contiguous():
+                return False
+            if data_address % ALIGNMENT or scales_address % ALIGNMENT:
+                return False
+        elif not value.is_contiguous() or value.data_ptr() % ALIGNMENT:
+            return False
+    return (
+        out.is_contiguous()
+        and not out.data_ptr() % ALIGNMENT
+        and (bias is None or bias.is_contiguous())
+        and (offsets is None or offsets.is_contiguous())
+        and (bias2 is None or bias2.is_contiguous())
+    )
+
+
+def _row_gap(a: NVFP4Tensor | torch.Tensor) -> int:
+    """Rows skipped between the matrices of a stack that kernels can read in place, else 0."""
+    if not isinstance(a, NVFP4Tensor) or a.data.ndim == 2 or a.data.is_contiguous():
+        return 0
+    _, rows, row_bytes = a.data.shape
+    pitch, misfit = divmod(a.data.stride(0), row_bytes)
+    in_place = not misfit and pitch < 1 << 20 and is_dense(a.data[0])
+    return max(pitch - rows, 0) if in_place else 0
+
+
+def _for_kernels(group: Operands, a_has_gaps: bool) -> Operands:
+    a, b, out, b2, bias, offsets, bias2 = group
+    return Operands(
+        _dense_nvfp4(a, a_has_gaps) if isinstance(a, NVFP4Tensor) else dense(a),
+        _dense_nvfp4(b),
+        out if is_dense(out) else torch.empty_like(out, memory_format=torch.contiguous_format),
+        b2 and _dense_nvfp4(b2),
+        None if bias is None else bias.contiguous(),
+        None if offsets is None else offsets.contiguous(),
+        None if bias2 is None else bias2.contiguous(),
+    )
+
+
+def _dense_nvfp4(tensor: NVFP4Tensor, keep_data: bool = False) -> NVFP4Tensor:
+    data = tensor.data if keep_data else dense(tensor.data)
+    scales = dense(tensor.scales)
+    if data is tensor.data and scales is tensor.scales:
+        return tensor
+    return NVFP4Tensor(data, scales, tensor.global_scale)

@@ -1,45 +1,46 @@
-"""Checks a call once for each signature: its tensors' shapes, types and devices, and its options.
+"""Checks a call once for each signature: its options, and its tensors' shapes, types and devices.
 
 Strides and addresses are no part of a signature, so whatever depends on them is done on every call.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from hybrid_fp4.core.epilogue import ClampedSwiGLU
+from hybrid_fp4.api.call import Call, ListCall
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
-_OPTIONS = (str, torch.dtype, ClampedSwiGLU)
-
 Result = TypeVar("Result")
 
+_checked: Memo[tuple[Any, ...], Any] = Memo(capacity=1 << 16)
 
-def once_per_signature(check: Callable[..., Result]) -> Callable[..., Result]:
-    """`check` may read nothing but the signature, and must refuse values of other kinds."""
-    results: Memo[tuple[Any, ...], Result] = Memo(capacity=1 << 16)
 
-    @functools.wraps(check)
-    def remembered(*arguments: Any) -> Result:
-        parts: list[Any] = []
-        for value in arguments:
-            # An `isinstance` that fails is slow, so the usual kinds are told by identity first.
-            if value is None or (kind := type(value)) is str or kind is bool:
-                parts.append(value)
-            elif kind is Tensor:
-                parts += value.shape, value.device, value.dtype
-            elif isinstance(value, NVFP4Tensor):
-                data = value.data
-                parts += data.shape, data.device, value.global_scale.ndim
-            elif isinstance(value, Tensor):
-                parts += value.shape, value.device, value.dtype
-            else:
-                parts.append(value if isinstance(value, _OPTIONS) else kind)
-        key = tuple(parts)
-        return results.get(key) or results.store(key, check(*arguments), len(key))
-
-    return remembered
+def once_per_signature(
+    check: Callable[[Any], Result], call: Call | ListCall, tensors: Iterable[Any], groups: int = 0
+) -> Result:
+    """`check(call)`, which may read nothing but the signature. `tensors` are all of the call's,
+    and `groups` is the length of a list call."""
+    options = call[0]
+    # 1 and True are equal as keys, but only one of them is a valid `allow_fp8`.
+    parts: list[Any] = [groups, options, type(options.allow_fp8)]
+    for value in tensors:
+        # An `isinstance` that fails is slow, so the usual kinds are told by identity first.
+        if value is None:
+            parts.append(None)
+        elif type(value) is Tensor:
+            parts += value.shape, value.device, value.dtype
+        elif isinstance(value, NVFP4Tensor):
+            data = value.data
+            parts += data.shape, data.device, value.global_scale.ndim
+        elif isinstance(value, Tensor):
+            parts += value.shape, value.device, value.dtype
+        else:
+            return check(call)
+    key = tuple(parts)
+    try:
+        known = _checked.get(key)
+    except TypeError:  # An option cannot be hashed. The check says which one is wrong.
+        return check(call)
+    return known or _checked.store(key, check(call), len(key))

@@ -1,6 +1,6 @@
 """Fits the constants of the kernels' time estimates to the times that `tune --times` wrote.
 
-`python -m hybrid_fp4.bench.fitting TIMES...` rewrites `core/estimates.json`, for each family that
+`python -m hybrid_fp4.bench.fitting TIMES...` rewrites `core/cost_model.json`, for each family that
 the files hold. `scripts/fit` measures and then fits.
 """
 
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_fp4.bench.suites import parse_shape
-from hybrid_fp4.core.estimates import CONSTANTS, CONSTANTS_PATH
+from hybrid_fp4.core.cost_model import CONSTANTS, CONSTANTS_PATH
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target

@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import linear, silu
 
 from hybrid_fp4 import gpumode
-from hybrid_fp4.api.products import dual_gemm, gemm, grouped_gemm
-from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.api.gemm import dual_gemm, gemm, grouped_gemm
+from hybrid_fp4.api.quantize import quantize
 from hybrid_fp4.bench.measure import Row
 from hybrid_fp4.core.tensor import NVFP4Tensor
 

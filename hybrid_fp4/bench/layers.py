@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear, silu
 
-from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.api.quantize import quantize
 from hybrid_fp4.bench.measure import FP8_OURS, Row, WrongResultError
 from hybrid_fp4.bench.roofline import measure_roofline
 from hybrid_fp4.bench.timing import time_contenders

@@ -16,7 +16,7 @@ from hybrid_fp4.bench.workload import Contender, Workload
 from hybrid_fp4.core.checking import accuracy
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import ARCHITECTURES, Target, target_of
-from hybrid_fp4.dispatch.building import build_all
+from hybrid_fp4.dispatch.compile import build_all
 from hybrid_fp4.dispatch.plan import choose, resolve_backend
 
 OURS = ("triton", "ptx", "auto")

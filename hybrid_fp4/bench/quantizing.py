@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
-from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.api.quantize import quantize
 from hybrid_fp4.bench.measure import Row, WrongResultError
 from hybrid_fp4.bench.roofline import measure_roofline
 from hybrid_fp4.bench.timing import time_contenders
 from hybrid_fp4.bench.workload import Call, Contender
-from hybrid_fp4.core import quantizer as reference
 from hybrid_fp4.core.formats import NVFP4_BYTES
+from hybrid_fp4.core.reference import quantizer as reference
 
 
 def measure(device: torch.device) -> Iterator[Row]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hybrid_fp4.api.arguments import check_group_count
-from hybrid_fp4.api.explanation import pose
+from hybrid_fp4.api.explain import pose
+from hybrid_fp4.api.validate import check_group_count
 from hybrid_fp4.core.problem import Problem
 
 _LAYERS = ("7168x16384", "4096x7168", "7168x2048")

@@ -15,7 +15,7 @@ from hybrid_fp4.core.errors import ClusterTooLargeError
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target, target_of
-from hybrid_fp4.dispatch import preparation, registry
+from hybrid_fp4.dispatch import precompile, registry
 from hybrid_fp4.dispatch.plan import choose
 
 _TIMED_TOGETHER = 16
@@ -55,7 +55,7 @@ def keep_usable(
     A kernel that crashes or hangs must do so in the self-check's child, not while it is timed.
     """
     work = [(kernel, one) for one, kernels in shortlists.items() for kernel in kernels]
-    if unusable := preparation.build_and_check(work, target, device):
+    if unusable := precompile.build_and_check(work, target, device):
         warnings.warn(
             f"hybrid_fp4 tunes without {len(unusable)} kernels that did not compile or failed "
             f"their self-check. `hybrid-fp4 check` says why; once that is fixed, delete {table}",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hybrid_fp4.api import products
+from hybrid_fp4.api import gemm
 from hybrid_fp4.core.checking import accuracy
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.formats import NVFP4_BYTES
@@ -105,17 +105,15 @@ def call_api(problem: Problem, groups: Sequence[Operands], backend: str) -> None
     }
     if problem.form == "list":
         all_a, all_b, outs, _, biases, *_ = zip(*groups, strict=True)
-        products.grouped_gemm(all_a, all_b, bias=biases, out=outs, **options)
+        gemm.grouped_gemm(all_a, all_b, bias=biases, out=outs, **options)
     elif offsets is not None and b2 is not None:
-        products.grouped_dual_gemm(
-            a, b, b2, offsets=offsets, bias=(bias, bias2), out=out, **options
-        )
+        gemm.grouped_dual_gemm(a, b, b2, offsets=offsets, bias=(bias, bias2), out=out, **options)
     elif offsets is not None:
-        products.grouped_gemm(a, b, offsets=offsets, bias=bias, out=out, **options)
+        gemm.grouped_gemm(a, b, offsets=offsets, bias=bias, out=out, **options)
     elif b2 is not None:
-        products.dual_gemm(a, b, b2, bias=(bias, bias2), out=out, **options)
+        gemm.dual_gemm(a, b, b2, bias=(bias, bias2), out=out, **options)
     else:
-        products.gemm(a, b, bias=bias, out=out, **options)
+        gemm.gemm(a, b, bias=bias, out=out, **options)
 
 
 def _clone(value: NVFP4Tensor | torch.Tensor | None) -> NVFP4Tensor | torch.Tensor | None:

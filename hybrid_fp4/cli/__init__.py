@@ -10,6 +10,7 @@ import torch
 from hybrid_fp4.bench import measure
 from hybrid_fp4.cli import bench, check, compile, explain, tune
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.version import __version__
 from hybrid_fp4.dispatch import self_check
 
 
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hybrid-fp4", description="NVFP4 matrix products for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (bench, tune, explain, check, compile):
         name, summary = module.__name__.rpartition(".")[2], module.run.__doc__

@@ -12,8 +12,8 @@ from hybrid_fp4.cli import machine
 from hybrid_fp4.core.checking.cases import cases_for
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.dispatch import probation, registry, self_check
-from hybrid_fp4.dispatch.building import build_cases
+from hybrid_fp4.dispatch import registry, self_check, verdicts
+from hybrid_fp4.dispatch.compile import build_cases
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +45,8 @@ def run(options: argparse.Namespace) -> int:
     with contextlib.suppress(Exception):
         build_cases(kernels, target)
     failures = 0
-    verdicts = probation.examine(kernels, target, device, options.timeout)
-    for kernel, verdict in zip(kernels, verdicts, strict=True):
+    results = verdicts.check_and_store(kernels, target, device, options.timeout)
+    for kernel, verdict in zip(kernels, results, strict=True):
         failures += verdict.fault is not None
         outcome = f"FAILED: {verdict.fault}" if verdict.fault else "ok"
         print(f"{kernel.backend:7}{kernel.name:32}{outcome}", flush=True)

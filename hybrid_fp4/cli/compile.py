@@ -6,7 +6,7 @@ from pathlib import Path
 from hybrid_fp4.cli import machine
 from hybrid_fp4.core.target import target_for_arch
 from hybrid_fp4.dispatch import registry
-from hybrid_fp4.dispatch.building import build_cases
+from hybrid_fp4.dispatch.compile import build_cases
 from hybrid_fp4.ptx_kernels.base import build_program
 from hybrid_fp4.ptx_kernels.examples import example_programs
 

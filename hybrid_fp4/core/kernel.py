@@ -1,7 +1,7 @@
 """What the dispatcher asks of a kernel, and of a family of kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -77,7 +77,5 @@ class Family:
     """Where it has passed the GPU tests on hardware."""
     unsuited: Callable[[Problem, Target], str | None] = _suits_everything
     """Why `auto` should leave a problem to Triton or another family, even if it could run it."""
-    renamed: Mapping[str, str] = field(default_factory=dict)
-    """A kernel's name in an earlier release -> the name of the kernel that replaces it."""
     copy_time: Callable[[Problem, Target], float] | None = None
     """If its kernels take `Problem.a_gathered`: the microseconds of the copy that this saves."""

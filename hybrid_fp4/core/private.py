@@ -3,6 +3,8 @@ one breaks a single file. Each has no public equivalent, or one too slow for eve
 """
 
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -90,3 +92,18 @@ def current_stream(device_index: int) -> int:
 def allocate(size: int, stream: int) -> int:
     """On the current device. `torch.cuda.caching_allocator_alloc` enters a device context."""
     return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+
+
+def tensor_allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """`torch.empty` with these arguments. Inductor's form of it takes less than half as long."""
+    usual = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type not in ("cpu", "cuda") or 0 in shape:
+        return usual
+    empty_strided = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    strides = list(itertools.accumulate(reversed(shape[1:]), operator.mul, initial=1))
+    quick = functools.partial(empty_strided, shape, tuple(reversed(strides)), dtype)
+    if (index := device.index) is None:
+        return quick
+    return lambda: quick() if current_device() == index else usual()

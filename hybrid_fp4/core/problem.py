@@ -8,7 +8,13 @@ Shape = tuple[int, int, int]
 """M, N, K."""
 
 A_FORMATS = ("fp4", "fp16", "bf16")
-OPS = ("gemm", "dual_gemm", "grouped_gemm", "grouped_dual_gemm")
+OPS = {
+    "gemm": (False, False),
+    "dual_gemm": (False, True),
+    "grouped_gemm": (True, False),
+    "grouped_dual_gemm": (True, True),
+}
+"""Each public GEMM: whether it is grouped, and whether it is dual."""
 
 # Within these, kernels may count rows, tiles and the bytes of a row with 32 bits.
 MAX_ROWS = 1 << 30
@@ -41,7 +47,7 @@ class Problem(NamedTuple):
     """Whether a kernel may round both operands to e4m3."""
     a_picks: int = 0
     """If not zero, `a` holds each token once for this many of the M rows, and `offsets`
-    goes on after the experts' ends with the token of each row. See `dispatch/gathering.py`."""
+    goes on after the experts' ends with the token of each row. See `dispatch/moe.py`."""
 
     @property
     def a_gathered(self) -> bool:

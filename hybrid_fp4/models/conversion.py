@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from hybrid_fp4.api.quantization import check_method
+from hybrid_fp4.api.quantize import check_method
 from hybrid_fp4.core.errors import describe, require_bool
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.models import (

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hybrid_fp4.api.concatenation import concat
-from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.api.quantize import concat, quantize
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales, take
 from hybrid_fp4.nn import Linear
 from hybrid_fp4.nn.projection import Projection

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api.arguments import check_group_count, check_operand
+from hybrid_fp4.api.validate import check_group_count, check_operand
 from hybrid_fp4.core.errors import describe
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.models import adapters, experts, foreign, placement

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.api.quantize import quantize
 from hybrid_fp4.core.formats import E4M3_MAX
-from hybrid_fp4.core.mse_quantizer import LARGEST_USUAL_SCALE
-from hybrid_fp4.core.quantizer import global_scale_for
+from hybrid_fp4.core.reference.mse_quantizer import LARGEST_USUAL_SCALE
+from hybrid_fp4.core.reference.quantizer import global_scale_for
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.models import adapters
 from hybrid_fp4.nn import Linear

@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api import arguments, routing
+from hybrid_fp4.api import custom_ops, moe, validate
 from hybrid_fp4.api.autograd import refuse_backward
-from hybrid_fp4.api.products import grouped_gemm
+from hybrid_fp4.api.call import MoeCall, Options
+from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
-from hybrid_fp4.core.routing import Spread
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
-from hybrid_fp4.core.wrappers import gathered
 from hybrid_fp4.nn.inputs import (
     as_autocast_asks,
     as_rows,
     check_input,
     like_input,
-    operand,
     shared_input_scale,
 )
 from hybrid_fp4.nn.projection import FLOATS, Projection, as_parameter, check_mlp, check_mode
@@ -67,7 +65,7 @@ class Experts(StoredLayer):
     ) -> None:
         weights = gate_proj, up_proj, down_proj
         _check_parts(weights, biases, input_scales)
-        arguments.check_activation(activation, gated=gate_proj is not None)
+        validate.check_activation(activation, gated=gate_proj is not None)
         check_mode(activations)
         require_bool("weights_on_input", weights_on_input)
         require_bool("allow_fp8", allow_fp8)
@@ -111,39 +109,35 @@ class Experts(StoredLayer):
         return like_input(result, hidden_states)
 
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if self.weights_on_input:
-            # Each pick then has an input of its own, and travels as a token with one pick.
-            x, index, weights = gathered(x.detach()), gathered(index), gathered(weights.detach())
-            picks = (x.unsqueeze(1) * weights.unsqueeze(2)).to(x.dtype)
-            rows, ends, places = self._hidden(picks.flatten(0, 1), index.flatten().unsqueeze(1))
-            places, weights = places.view(index.shape), torch.ones_like(weights)
-        else:
-            rows, ends, places = self._hidden(x, index)
-        down = self.down_proj
-        rows = grouped_gemm(
-            operand(rows, self._activations, down),
-            down.current_weight(),
-            offsets=ends,
-            bias=self.down_proj_bias,
-            out_dtype=self._mix_dtype or x.dtype,
-            allow_fp8=self.allow_fp8,
-        )
-        return routing.combine(rows, places, weights)
+        call = self.as_call(x, index, weights)
+        return custom_ops.experts(call) if is_traced(*call[1:-2]) else moe.experts(call)
 
-    def _hidden(self, x: torch.Tensor, index: torch.Tensor) -> Spread:
-        """Each pick's row after the activation, sorted by expert."""
-        gate, up = self.gate_proj, self.up_proj
-        biases: tuple[torch.Tensor | None, torch.Tensor | None]
+    def as_call(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> MoeCall:
+        """The layer's work on two-dimensional inputs."""
+        projections: Any = self._modules
+        gate, up, down = self.gate_proj, projections["up_proj"], projections["down_proj"]
         if gate is None:
             readers, b, b2 = [up], up.current_weight(), None
-            biases = self.up_proj_bias, None
+            bias, bias2 = self.up_proj_bias, None
         else:
             readers, b, b2 = [gate, up], gate.current_weight(), up.current_weight()
-            biases = self.gate_proj_bias, self.up_proj_bias
+            bias, bias2 = self.gate_proj_bias, self.up_proj_bias
         quantizes = self._activations == "fp4"
-        scale = shared_input_scale(*readers) if quantizes else None
-        return routing.spread_product(
-            x, index, b, b2, self.activation, biases, self.allow_fp8, quantizes, scale
+        return MoeCall(
+            Options(self.activation, self._mix_dtype or x.dtype, self.allow_fp8),
+            x,
+            index,
+            weights,
+            b,
+            b2,
+            down.current_weight(),
+            bias,
+            bias2,
+            self.down_proj_bias,
+            shared_input_scale(*readers) if quantizes else None,
+            shared_input_scale(down) if quantizes else None,
+            quantizes,
+            self.weights_on_input,
         )
 
     def matrix_prefixes(self, prefix: str) -> dict[Projection, list[str]]:
@@ -160,7 +154,7 @@ class Experts(StoredLayer):
         if name in PROJECTIONS:
             self._check_replacement(name, value)
         elif name == "activation":
-            arguments.check_activation(value, gated=self.gate_proj is not None)
+            validate.check_activation(value, gated=self.gate_proj is not None)
         elif name not in BIASES:
             require_bool(name, value)
         elif value is not None:
@@ -168,7 +162,7 @@ class Experts(StoredLayer):
                 raise ValueError(f"{name} must be None, since gate_proj is None")
             if isinstance(value, torch.nn.Parameter) and value.ndim == 1:
                 # A state holds a bias for each expert.
-                arguments.check_bias(value, projection.weight, name)
+                validate.check_bias(value, projection.weight, name)
                 value = as_parameter(value.expand(self.num_experts, -1))
         super()._assign(name, value)
 
@@ -223,14 +217,14 @@ def _check_parts(
     for index, (name, weight) in enumerate(zip(PROJECTIONS, weights, strict=True)):
         if index == 0 and weight is None:
             continue
-        arguments.require_nvfp4(name, weight)
-        arguments.check_rank(name, weight, ("E", "N", "K"))
-        arguments.check_operand(name, weight.shape)
+        validate.require_nvfp4(name, weight)
+        validate.check_rank(name, weight, ("E", "N", "K"))
+        validate.check_operand(name, weight.shape)
         if not weight.shape[0]:
             raise ValueError(f"{name} must hold an expert, got {list(weight.shape)}")
-        arguments.check_group_count(weight.shape[0])
+        validate.check_group_count(weight.shape[0])
         if biases[index] is not None:
-            arguments.check_bias(biases[index], weight, f"biases[{index}]")
+            validate.check_bias(biases[index], weight, f"biases[{index}]")
     check_mlp(*weights)
 
 
@@ -258,6 +252,6 @@ def _check_routing(
     require_device("top_k_weights", weights.device, "the weights", up.device)
     # Each pick gets a row of all three widths, and each token a row of the result.
     picks, width = index.numel(), down.data.shape[1]
-    arguments.check_rows(picks, up.data.shape[1], hidden_states.shape[-1])
-    arguments.check_rows(picks, width, 0)
-    arguments.check_rows(tokens, width, 0)
+    validate.check_rows(picks, up.data.shape[1], hidden_states.shape[-1])
+    validate.check_rows(picks, width, 0)
+    validate.check_rows(tokens, width, 0)

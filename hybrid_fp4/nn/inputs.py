@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from hybrid_fp4.api.arguments import check_rows
 from hybrid_fp4.api.autograd import refuse_backward
-from hybrid_fp4.api.quantization import quantize
+from hybrid_fp4.api.quantize import quantize
+from hybrid_fp4.api.validate import check_rows
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import require_device, require_tensor
 from hybrid_fp4.core.tensor import NVFP4Tensor

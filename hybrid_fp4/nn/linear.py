@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from hybrid_fp4.api import arguments
-from hybrid_fp4.api.products import gemm
+from hybrid_fp4.api import validate
+from hybrid_fp4.api.gemm import gemm
 from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
 from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
@@ -38,11 +38,11 @@ class Linear(StoredLayer, Projection):
         activations: str = "16bit",
         allow_fp8: bool = False,
     ) -> None:
-        arguments.require_nvfp4("weight", weight)
-        arguments.check_rank("weight", weight, ("N", "K"))
-        arguments.check_operand("weight", weight.shape)
+        validate.require_nvfp4("weight", weight)
+        validate.check_rank("weight", weight, ("N", "K"))
+        validate.check_operand("weight", weight.shape)
         if bias is not None:
-            arguments.check_bias(bias, weight)
+            validate.check_bias(bias, weight)
         check_mode(activations)
         require_bool("allow_fp8", allow_fp8)
         super().__init__(weight, input_scale)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api import arguments
-from hybrid_fp4.api.products import dual_gemm
+from hybrid_fp4.api import validate
+from hybrid_fp4.api.gemm import dual_gemm
 from hybrid_fp4.core.epilogue import Activation, Epilogue
 from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.private import has_hooks
@@ -45,7 +45,7 @@ class GatedMLP(GuardedModule):
         check_mlp(gate_proj.weight, up_proj.weight, down_proj.weight)
         if obstacle := obstacle_to_fusing(gate_proj, up_proj):
             raise ValueError(obstacle)
-        arguments.check_activation(activation, gated=True)
+        validate.check_activation(activation, gated=True)
         require_bool("allow_fp8", allow_fp8)
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = gate_proj, up_proj, down_proj
@@ -74,7 +74,7 @@ class GatedMLP(GuardedModule):
         weight = gate.current_weight()
         rows = check_input("x", x, weight)
         if isinstance(down, Linear):  # An adapter may have taken its place.
-            arguments.check_rows(rows, down.out_features, down.in_features)
+            validate.check_rows(rows, down.out_features, down.in_features)
         x = as_autocast_asks(x)
         a = operand(x, gate.activations, gate, up)
         hidden = dual_gemm(
@@ -90,7 +90,7 @@ class GatedMLP(GuardedModule):
 
     def _assign(self, name: str, value: Any) -> None:
         if name == "activation":
-            arguments.check_activation(value, gated=True)
+            validate.check_activation(value, gated=True)
         else:
             require_bool(name, value)
         super()._assign(name, value)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from hybrid_fp4.api.concatenation import concat
+from hybrid_fp4.api.quantize import concat
 from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.target import target_of

@@ -1,7 +1,7 @@
 """How long a direct kernel takes, in microseconds."""
 
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.estimates import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig

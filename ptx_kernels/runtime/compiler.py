@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.once import cache_once
+from hybrid_fp4.core.locks import cache_once
 from hybrid_fp4.ptx_kernels.runtime import disk_cache, register_lists
 from hybrid_fp4.ptx_kernels.runtime.launch import Source
 

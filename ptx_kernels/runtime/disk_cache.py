@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable
 
-from hybrid_fp4.core.storage import cache_directory, write_atomically
+from hybrid_fp4.core.cache import cache_directory, write_atomically
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -10,10 +10,10 @@ from cuda.bindings import driver as cuda
 
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import ClusterTooLargeError, UnsupportedError
+from hybrid_fp4.core.launch_args import call_words
+from hybrid_fp4.core.locks import cache_once
 from hybrid_fp4.core.memo import Memo
-from hybrid_fp4.core.once import cache_once
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.words import call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source, nvrtc_version
 from hybrid_fp4.ptx_kernels.runtime.launch import Program, Source
 from hybrid_fp4.ptx_kernels.runtime.packing import Packer

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hybrid_fp4.core.words import Word
+from hybrid_fp4.core.launch_args import Word
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct, TensorMap, Words, layout_of, leaves_of
 
 MapEncoder = Callable[[TensorMap, int], bytes]

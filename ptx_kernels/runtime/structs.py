@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hybrid_fp4.core.arithmetic import round_up
-from hybrid_fp4.core.words import Word
+from hybrid_fp4.core.launch_args import Word
 
 TENSOR_MAP_BYTES = 128
 _TENSOR_MAP_ALIGNMENT = 64

@@ -1,11 +1,11 @@
 """The launch of `csrc/tcgen05/tcgen05_gemm.cu` for a problem, a tile and a split of K."""
 
 from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.launch_args import Word, operand
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K, ATOM_ROWS
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.core.words import Word, operand
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, problem_defines
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap

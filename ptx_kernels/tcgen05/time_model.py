@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
-from hybrid_fp4.core.estimates import Tiles, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import Tiles, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.problem import MAX_ROWS, Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.tcgen05.tile import BLOCK_K, ROW_BYTES, TMEM_LANES, TileConfig

@@ -81,16 +81,6 @@ TILES = (
     *(TileConfig(m, 192, "fp8") for m in (80, 128, 160)),
 )
 
-# The tiles of the first release that are gone, and the nearest one to each.
-_REPLACED = {
-    "mma_16x128_fused": "wgmma_32x128_fused",
-    "mma_16x192_fused": "wgmma_32x192_fused",
-    "mma_16x256_fused": "wgmma_32x256_fused",
-    "wgmma_64x128_fused": "wgmma_64x128",
-    "wgmma_96x256": "wgmma_96x256_permuted",
-}
-_SPLIT_SUFFIXES = ("", "_k2", "_k3", "_k4", "_k6", "_k8")
-
 
 def _ways_to_split(tile: TileConfig) -> list[WgmmaKernel]:
     kernels = [WgmmaKernel(tile, split) for split in time_model.BUSY_SHARE]
@@ -104,5 +94,4 @@ FAMILY = Family(
     capabilities=frozenset({90}),
     run_on=frozenset({90}),
     copy_time=time_model.copy_time,
-    renamed={old + k: new + k for old, new in _REPLACED.items() for k in _SPLIT_SUFFIXES},
 )

@@ -1,11 +1,11 @@
 """The launches of one wgmma GEMM: the prepass, the GEMM, and stream-K's reduction."""
 
 from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.launch_args import Word, operand
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.core.words import Word, operand
 from hybrid_fp4.ptx_kernels import prepass
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, has_wide_stores, problem_defines
 from hybrid_fp4.ptx_kernels.prepass import GroupInputs

@@ -1,7 +1,7 @@
-"""How long a wgmma kernel takes, in microseconds. `core/estimates.json` holds the constants."""
+"""How long a wgmma kernel takes, in microseconds. `core/cost_model.json` holds the constants."""
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
-from hybrid_fp4.core.estimates import (
+from hybrid_fp4.core.cost_model import (
     CONSTANTS,
     makespan,
     overflow_chance,

@@ -5,7 +5,7 @@ from vllm import SamplingParams
 
 from hybrid_fp4.models.scheme import read_scheme
 from hybrid_fp4.nn.stored import GLOBAL_SCALE
-from tests.checkpoints import DATA, Export
+from tests.support.checkpoints import DATA, Export
 
 PROMPTS = [list(range(3, 120, 9)), [7, 1, 99, 42, 42]]
 NEW_TOKENS, TOP = 6, 20

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from hybrid_fp4.vllm import configs
-from tests import served
-from tests.helpers import ROOT
+from tests.support import served
+from tests.support.helpers import ROOT
 
 HIDDEN, EXPERTS = 64, 4
 

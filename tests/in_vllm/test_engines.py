@@ -16,7 +16,6 @@ from vllm.platforms.cpu import CpuPlatform
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
-from tests.checkpoints import DATA, tiny_tokenizer
 from tests.in_vllm.engines import (
     NEW_TOKENS,
     PROMPTS,
@@ -26,7 +25,8 @@ from tests.in_vllm.engines import (
     generate,
     uneven_export,
 )
-from tests.served import as_stored
+from tests.support.checkpoints import DATA, tiny_tokenizer
+from tests.support.served import as_stored
 
 ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
 

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import get_model
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.nn.projection import Projection
-from tests.checkpoints import DATA
+from tests.support.checkpoints import DATA
 
 pytestmark = pytest.mark.usefixtures("process_group")
 

@@ -10,7 +10,7 @@ from vllm.config import LoadConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 import hybrid_fp4 as fp4
-from tests.checkpoints import DATA
+from tests.support.checkpoints import DATA
 
 
 def quant_config(export, flag=None):

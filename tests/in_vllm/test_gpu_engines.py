@@ -5,8 +5,8 @@ import torch
 from vllm import LLM
 
 import hybrid_fp4 as fp4
-from tests.checkpoints import DATA
 from tests.in_vllm.engines import NEW_TOKENS, SMALL_ENGINE, assert_matches, generate, uneven_export
+from tests.support.checkpoints import DATA
 
 pytestmark = pytest.mark.gpu
 

@@ -7,9 +7,7 @@ from vllm.model_executor.layers import linear
 
 from hybrid_fp4.core import fp8
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.dispatch import plan, preparation, registry, runners
-from tests import served
-from tests.helpers import captured, relative_error
+from hybrid_fp4.dispatch import plan, precompile, registry, runners
 from tests.in_vllm.layers import (
     EXPERTS,
     HIDDEN,
@@ -19,7 +17,9 @@ from tests.in_vllm.layers import (
     fill_experts,
     on_rank,
 )
-from tests.layers import TOP_K, assert_close, random_routing
+from tests.support import served
+from tests.support.helpers import captured, relative_error
+from tests.support.layers import TOP_K, assert_close, random_routing
 
 TOKENS, K, QKV = 7, 256, [128, 32, 32]
 
@@ -93,7 +93,7 @@ def fp8_kernels_first(monkeypatch):
         yield from plan.choices(problem, target, backend)
 
     monkeypatch.setattr(runners, "choices", choices)
-    monkeypatch.setattr(preparation, "choices", choices)
+    monkeypatch.setattr(precompile, "choices", choices)
     runners.forget()
     yield
     runners.forget()

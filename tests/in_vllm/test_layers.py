@@ -13,8 +13,6 @@ from vllm.platforms import current_platform
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.vllm import methods
-from tests import served
-from tests.helpers import CLAMPED, relative_error
 from tests.in_vllm.layers import (
     EXPERTS,
     HIDDEN,
@@ -24,7 +22,9 @@ from tests.in_vllm.layers import (
     fill_experts,
     on_rank,
 )
-from tests.layers import assert_close, random_routing
+from tests.support import served
+from tests.support.helpers import CLAMPED, relative_error
+from tests.support.layers import assert_close, random_routing
 
 pytestmark = pytest.mark.usefixtures("process_group")
 exporters = pytest.mark.parametrize("exporter", ["modelopt", "compressed-tensors"])

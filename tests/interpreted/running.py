@@ -6,8 +6,8 @@ import pytest
 import torch
 import triton
 
+from hybrid_fp4.core.launch_args import call_words
 from hybrid_fp4.core.tensor import NVFP4Tensor
-from hybrid_fp4.core.words import call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.packing import Packer
 from tests.ptxsim import EARLY, LATE, Device, Rule, shuffled

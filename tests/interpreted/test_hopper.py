@@ -13,11 +13,11 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
-from tests.gathered import gathered_and_copied, gathering
-from tests.helpers import assert_right
 from tests.interpreted.running import run, with_schedules
 from tests.ptxsim import EARLY, LATE, Device, Rule
-from tests.ragged import PLAIN, every_width_and_height
+from tests.support.gathered import gathered_and_copied, gathering
+from tests.support.helpers import assert_right
+from tests.support.ragged import PLAIN, every_width_and_height
 
 SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
 EVERYTHING = {"bias": True, "b_row_scales": True}

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from hybrid_fp4.core import quantizer
 from hybrid_fp4.core.formats import FLOAT_DTYPES, FLOAT_NAMES
 from hybrid_fp4.core.operands import words_of
+from hybrid_fp4.core.reference import quantizer
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of, uninitialized
 from hybrid_fp4.ptx_kernels.quantizer import describe, describe_rows
-from tests.helpers import assert_same_bits, awkward_floats
 from tests.interpreted.running import aligned_bytes, start_ptx
 from tests.ptxsim import Device
+from tests.support.helpers import assert_same_bits, awkward_floats
 
 
 @pytest.mark.parametrize(

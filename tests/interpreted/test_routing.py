@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hybrid_fp4.core import routing as reference
 from hybrid_fp4.core.formats import FLOAT_DTYPES
+from hybrid_fp4.core.reference import routing as reference
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels import routing
 from tests.interpreted.running import start_ptx

@@ -13,7 +13,7 @@ import struct
 import pytest
 
 from hybrid_fp4.core.checking.cases import dense, listed
-from hybrid_fp4.core.words import Word, call_words
+from hybrid_fp4.core.launch_args import Word, call_words
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.structs import TensorMap, Words, layout_of, leaves_of
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import Tcgen05Kernel

@@ -15,8 +15,8 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.kernels import KERNELS
 from hybrid_fp4.triton_kernels.releases import can_use_tma
-from tests.helpers import assert_right
 from tests.interpreted.running import device_for, run, with_schedules
+from tests.support.helpers import assert_right
 
 B200 = ARCHITECTURES["sm_100"]
 GATES = (*ACTIVATIONS, ClampedSwiGLU(1.5, 1.702, 1))

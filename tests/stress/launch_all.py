@@ -10,10 +10,10 @@ from hybrid_fp4.core.checking.cases import cases_for
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MAX_K
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.dispatch import gathering, registry
+from hybrid_fp4.dispatch import moe, registry
 from hybrid_fp4.ptx_kernels.runtime import compiler
-from tests.gathered import gathered_and_copied, gathering_cases
-from tests.layers import HIDDEN, random_experts, random_routing
+from tests.support.gathered import gathered_and_copied, gathering_cases
+from tests.support.layers import HIDDEN, random_experts, random_routing
 
 # Under racecheck, K is only long enough for the ring to wrap.
 _MOST_K = {"synccheck": MAX_K, "racecheck": 1824}
@@ -73,7 +73,7 @@ def main(tool, share, shares):
         for width in (HIDDEN, 37):
             random_experts("fp4", device, width=width)(x, *routing)
         # Gathering does not pay for so small a layer.
-        gathering.pays = lambda *arguments: True
+        moe.should_gather = lambda *arguments: True
         random_experts("16bit", device)(x, *routing)
     torch.cuda.synchronize()
     print("launched")

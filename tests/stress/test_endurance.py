@@ -9,7 +9,7 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import registry, runners
-from tests.busy import changed_results, changed_results_of, large_cases
+from tests.support.busy import changed_results, changed_results_of, large_cases
 
 TARGET = target_of(default_device())
 

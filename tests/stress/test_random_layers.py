@@ -7,8 +7,8 @@ import torch
 
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.target import target_of
-from tests.helpers import GATES
-from tests.layer_problems import KINDS, LayerProblem, check_layer
+from tests.support.helpers import GATES
+from tests.support.layer_problems import KINDS, LayerProblem, check_layer
 
 FAMILIES, LAYERS_EACH = 18, 24
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hybrid_fp4.core import fp8
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.estimates import CONSTANTS, makespan, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import CONSTANTS, makespan, tiles_of, traffic_of
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import ARCHITECTURES, Target

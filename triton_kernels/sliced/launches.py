@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.epilogue import Epilogue
+from hybrid_fp4.core.launch_args import ScratchLayout, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.core.words import ScratchLayout, operand, scratch
 from hybrid_fp4.triton_kernels import record
 from hybrid_fp4.triton_kernels.launch import Call, Descriptor, Launch, Program, is_interpreted
 from hybrid_fp4.triton_kernels.sliced import prepass

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from hybrid_fp4.core import reference
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.reference import gemm as reference
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
 _FP32_STEP = 2.0**-23

@@ -1,4 +1,5 @@
-// Turns one block of 16 values into a scale and codes, with the bits of core/quantizer.py.
+// Turns one block of 16 values into a scale and codes, with the bits of
+// core/reference/quantizer.py.
 //
 // Only Blackwell has a cvt to e2m1, and sm_80 has none to e4m3. So a value is rounded by adding a
 // large power of two, which makes the fp32 adder drop the low bits, ties to even.

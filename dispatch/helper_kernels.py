@@ -1,0 +1,66 @@
+"""The quantizer and MoE routing: on their CUDA kernels where those run, else on the reference."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from hybrid_fp4.core import private
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.operands import dense
+from hybrid_fp4.core.reference import quantizer as reference_quantizer
+from hybrid_fp4.core.reference import routing as reference_routing
+from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
+from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.dispatch.plan import resolve_backend
+from hybrid_fp4.dispatch.runners import warn_once
+from hybrid_fp4.ptx_kernels import quantizer, routing
+
+Result = TypeVar("Result")
+
+
+def quantize(
+    x: torch.Tensor, global_scale: torch.Tensor | None, per_row: bool = False
+) -> NVFP4Tensor:
+    if x.dtype is torch.float64:
+        x = x.float()
+    return _run(quantizer.quantize, reference_quantizer.quantize, x, global_scale, per_row)
+
+
+def spread(x: torch.Tensor, index: torch.Tensor, experts: int) -> reference_routing.Spread:
+    if not index.numel():
+        return reference_routing.spread(x, index, experts)
+    return _run(routing.spread, reference_routing.spread, x, index.contiguous(), experts)
+
+
+def sort_picks(index: torch.Tensor, offsets: torch.Tensor, places: torch.Tensor) -> bool:
+    """False if the kernel cannot be loaded. Nor can one that gathers, so no reference is needed."""
+
+    def sort(index: torch.Tensor) -> bool:
+        routing.sort_picks(index, offsets, places)
+        return True
+
+    return _run(sort, lambda _: False, index)
+
+
+def combine(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    others = places.contiguous(), weights.contiguous()
+    return _run(routing.combine, reference_routing.combine, rows, *others)
+
+
+def _run(
+    kernel: Callable[..., Result], reference: Callable[..., Result], x: torch.Tensor, *others: Any
+) -> Result:
+    backend, device = resolve_backend("auto"), x.device
+    if target_of(device).capability < OLDEST_CAPABILITY or not x.numel() or backend == "reference":
+        return reference(x, *others)
+    if device.index != private.current_device():
+        with torch.cuda.device(device):
+            return _run(kernel, reference, x, *others)
+    try:
+        return kernel(dense(x), *others)
+    except UnsupportedError as error:
+        if backend == "ptx":
+            raise
+        warn_once("ptx", str(error))
+        return reference(x, *others)

@@ -1,0 +1,70 @@
+"""The choice of how an MoE layer runs.
+
+Its first GEMM either gathers each pick's token itself, or reads copies that `spread` has written.
+"""
+
+import functools
+from typing import NamedTuple
+
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import Target
+from hybrid_fp4.dispatch import heuristic, registry
+from hybrid_fp4.dispatch.plan import choose
+
+
+class MoeProblem(NamedTuple):
+    """An MoE layer without its data. Both GEMMs have a row for each pick."""
+
+    gate_up: Problem
+    down: Problem
+    top_k: int
+
+
+class MoePlan(NamedTuple):
+    """The GEMMs that an MoE layer launches, between sorting the picks and the weighted sum."""
+
+    gate_up: Problem
+    down: Problem
+
+    @classmethod
+    def copying(cls, problem: MoeProblem) -> "MoePlan":
+        return cls(problem.gate_up, problem.down)
+
+    @classmethod
+    def gathering(cls, problem: MoeProblem) -> "MoePlan":
+        return cls(problem.gate_up._replace(a_picks=problem.top_k), problem.down)
+
+    @property
+    def gemms(self) -> list[Problem]:
+        return [self.gate_up, self.down]
+
+
+def plan(problem: MoeProblem, target: Target, backend: str) -> MoePlan:
+    gathering = MoePlan.gathering(problem)
+    if all(problem.gate_up.shapes[0]) and should_gather(gathering.gate_up, target, backend):
+        return gathering
+    return MoePlan.copying(problem)
+
+
+@functools.lru_cache(maxsize=4096)
+def should_gather(gathered: Problem, target: Target, backend: str) -> bool:
+    usual = choose(gathered.ungathered(), target, backend).kernel
+    return usual.backend == "ptx" and is_estimated_faster(gathered, target, backend)
+
+
+def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool:
+    """Whether the heuristic prefers the gather. It answers alike for all M that share a ranking.
+
+    So `warmup` can tell which of the two products each M gets, and need not compile both.
+    """
+    if backend not in ("auto", "ptx"):
+        return False
+    stand_in = gathered.with_m(heuristic.rounded_m(gathered.shapes[0][0]))
+    copied = stand_in.ungathered()
+    for family in registry.families_for("ptx", target):
+        if family.copy_time and (best := heuristic.best_of(family, stand_in, target)):
+            usual = choose(copied, target._replace(name=""), backend).kernel
+            with_copy = usual.estimate(copied, target) + family.copy_time(copied, target)
+            if usual.backend == "ptx" and best.microseconds < with_copy:
+                return True
+    return False

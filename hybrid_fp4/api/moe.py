@@ -1,0 +1,115 @@
+"""An MoE layer on real tensors: sort the picks, run gate and up, run down, and sum for each token.
+
+A pick is one token's choice of one expert. No result requires grad, so the caller must make
+`backward` raise.
+"""
+
+import contextlib
+
+import torch
+
+from hybrid_fp4.api import eager
+from hybrid_fp4.api.call import Activations, Call, MoeCall
+from hybrid_fp4.core.epilogue import Epilogue
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.formats import FLOAT_NAMES
+from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.reference.routing import Spread
+from hybrid_fp4.core.target import target_of
+from hybrid_fp4.core.tensor import as_global_scale
+from hybrid_fp4.dispatch import helper_kernels, moe
+from hybrid_fp4.dispatch.moe import MoeProblem
+from hybrid_fp4.dispatch.plan import resolve_backend
+
+
+@torch.no_grad()
+def experts(call: MoeCall) -> torch.Tensor:
+    """For each token, the weighted sum of the outputs of the experts that it picks."""
+    weights = call.weights
+    if call.weights_on_input:
+        rows, ends, places = gate_and_up(_with_weighted_inputs(call))
+        places, weights = places.view(weights.shape), torch.ones_like(weights)
+    else:
+        rows, ends, places = gate_and_up(call)
+    a = _as_operand(rows, call.quantizes, call.down_input_scale)
+    options = call.options._replace(activation=None)
+    rows = eager.gemm(Call(options, a, call.down, None, call.down_bias, ends))
+    return helper_kernels.combine(rows, places, weights)
+
+
+def pose(call: MoeCall, top_k: int) -> MoeProblem:
+    """The layer's problem, if each of the call's tokens picks `top_k` experts."""
+    activation, out_dtype, allow_fp8, _ = call.options
+    (count, n, half_k), (_, down_n, _) = call.b.data.shape, call.down.data.shape
+    picks, x_format = len(call.x) * top_k, FLOAT_NAMES[call.x.dtype]
+    a_format = "fp4" if call.quantizes else "fp16" if x_format == "fp16" else "bf16"
+
+    def gemm(n: int, k: int, epilogue: Epilogue, scale: torch.Tensor | None) -> Problem:
+        per_row = call.quantizes and scale is None
+        return Problem(
+            "experts", ((picks, n, k),), count, epilogue, a_format, 0, per_row, allow_fp8
+        )
+
+    gate = Epilogue.of(call.b2 is not None, activation, x_format)
+    linear = Epilogue(out_format=FLOAT_NAMES[out_dtype or call.x.dtype])
+    return MoeProblem(
+        gemm(n, 2 * half_k, gate, call.input_scale),
+        gemm(down_n, n, linear, call.down_input_scale),
+        top_k,
+    )
+
+
+def gate_and_up(call: MoeCall) -> Spread:
+    """Each pick's row after the activation, sorted by expert, in the type of `x`."""
+    x, index, count = call.x, call.picks, call.b.data.shape[0]
+    backend = resolve_backend(call.options.backend)
+    plan = moe.plan(pose(call, index.shape[1]), target_of(x.device), backend)
+    if plan.gate_up.a_gathered and (gathered := _with_gather(call, plan.gate_up, backend)):
+        return gathered
+    # Rounding before the copy halves what it moves.
+    rows, ends, places = helper_kernels.spread(
+        x if call.quantizes else _in_16_bits(x), index, count
+    )
+    a = _as_operand(rows, call.quantizes, call.input_scale)
+    options = call.options._replace(out_dtype=x.dtype)
+    out = eager.gemm(Call(options, a, call.b, None, call.bias, ends, call.b2, call.bias2))
+    return out, ends, places
+
+
+def _with_gather(call: MoeCall, problem: Problem, backend: str) -> Spread | None:
+    """None if no kernel that gathers can be loaded. The usual GEMM then warns or raises.
+
+    No row's quantization depends on another row, so tokens are quantized once, before the gather.
+    """
+    x, index, ((picks, n, _),) = call.x, call.picks, problem.shapes
+    offsets = index.new_empty(problem.count + picks, dtype=torch.int32)
+    ends, places = offsets[: problem.count], offsets.new_empty(index.shape)
+    a, out = _as_operand(x, call.quantizes, call.input_scale), x.new_empty(picks, n)
+    group = Operands(a, call.b, out, call.b2, call.bias, offsets, call.bias2)
+    # A layer's biases are ordinary parameters, which anything may have replaced or moved.
+    like_rows = x.new_empty((), dtype=torch.bfloat16).expand(picks, x.shape[1])
+    eager.check(Call(call.options, like_rows, call.b, None, call.bias, ends, call.b2, call.bias2))
+    if helper_kernels.sort_picks(index, offsets, places):
+        with contextlib.suppress(UnsupportedError):
+            eager.launch(problem, (group,), x.device, backend)
+            return out, ends, places
+    return None
+
+
+def _with_weighted_inputs(call: MoeCall) -> MoeCall:
+    """Each pick then has an input of its own, so it travels as a token with one pick."""
+    inputs = (call.x.unsqueeze(1) * call.weights.unsqueeze(2)).to(call.x.dtype)
+    return call._replace(x=inputs.flatten(0, 1), picks=call.picks.flatten().unsqueeze(1))
+
+
+def _as_operand(rows: torch.Tensor, quantizes: bool, scale: torch.Tensor | None) -> Activations:
+    if not quantizes:
+        return _in_16_bits(rows)
+    if scale is None:
+        return helper_kernels.quantize(rows, None, per_row=True)
+    return helper_kernels.quantize(rows, as_global_scale(scale, rows.shape, rows.device))
+
+
+def _in_16_bits(rows: torch.Tensor) -> torch.Tensor:
+    return rows.bfloat16() if rows.dtype is torch.float32 else rows

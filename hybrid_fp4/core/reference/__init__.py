@@ -1,0 +1,1 @@
+"""What every kernel must compute, in plain torch. It runs on any device."""

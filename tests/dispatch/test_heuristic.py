@@ -1,0 +1,78 @@
+"""What the Hopper heuristic promises for a weight that no table holds, and its fitting."""
+
+import pytest
+import torch
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.bench import fitting, tuner
+from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.cost_model import CONSTANTS, overflow_chance
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.dispatch import plan, registry
+
+HOPPER = ARCHITECTURES["sm_90"]
+TOKENS = (*range(1, 16), *range(16, 512, 8), *range(512, 8193, 128))
+
+
+@pytest.mark.parametrize("allow_fp8", [False, True])
+@pytest.mark.parametrize("layer", ["{}x6144x4096", "dual_gemm {}x14336x4096", "{}x1024x4128"])
+def test_one_weight_needs_few_binaries_and_little_scratch_memory(layer, allow_fp8):
+    sources = set()
+    for m in TOKENS:
+        problem = parse_shape(layer.format(m), "bf16")._replace(allow_fp8=allow_fp8)
+        program = plan.choose(problem, HOPPER, "auto").kernel.program(problem, HOPPER)
+        sources |= {launch.source for launch in program.launches}
+        partial_sums = 2 * HOPPER.sms * 256 * 128 * 4
+        assert program.scratch_bytes <= 2 * m * round_up(problem.shapes[0][2], 128) + partial_sums
+    assert len(sources) <= 22
+
+
+@pytest.mark.parametrize("layer", ["grouped_gemm 8x2048x768", "grouped_dual_gemm 8x768x2048"])
+def test_one_tokens_experts_get_a_direct_kernel_and_the_tuner_tries_both(layer):
+    problem = parse_shape(f"{layer} E=128", "bf16")
+    kernels = tuner.shortlist(problem, HOPPER, 1, ["ptx"])
+    assert [registry.family_of(kernel).name for kernel in kernels] == ["direct", "wgmma"]
+
+
+def test_few_experts_get_tiles_with_room_for_a_busier_one():
+    """With 256 weight rows, one tile for each expert fills a wave, and another starts a second."""
+    problem = parse_shape("grouped_gemm 512x4096x3584 E=8", "bf16")
+    chances = [overflow_chance(problem, block_m) for block_m in (80, 96, 512)]
+    assert chances == pytest.approx([0.47, 0.02, 0], abs=0.01)
+    assert overflow_chance(problem._replace(count=1), 80) == 0
+    assert plan.choose(problem, HOPPER, "auto").kernel.tile.block_m >= 96
+
+
+@pytest.mark.parametrize(
+    ("gpu", "rounds"), [("NVIDIA H100 80GB HBM3", False), ("nvidia h200", True)]
+)
+def test_faster_memory_pays_for_the_fp8_prepass_of_a_narrow_layer(gpu, rounds):
+    options = {"arch": "sm_90", "gpu": gpu, "a_dtype": torch.bfloat16, "allow_fp8": True}
+    assert ("fp8" in fp4.explain("gemm", 4096, 1024, 4096, **options).kernel) == rounds
+
+
+def test_times_without_a_bandwidth_get_that_of_their_card(tmp_path):
+    line = '["gemm 8x64x128", "bf16", [90, 132, 232448, "NVIDIA H200"], "wgmma_32x64", 4.0]'
+    (tmp_path / "times").write_text(line)
+    (sample,) = fitting.read_samples([tmp_path / "times"])
+    assert sample.target == HOPPER._replace(name="NVIDIA H200", dram_speedup=1.4)
+
+
+def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):
+    table, path = CONSTANTS["ptx"]["wgmma"], tmp_path / "times"
+    for name, value in vars(table).items():
+        monkeypatch.setattr(table, name, value)
+    true_value = table.mma_token
+    for m in (200, 640, 4096):
+        problem = parse_shape(f"{m}x4096x4096", "bf16")
+        kernels = registry.candidates("ptx", problem, HOPPER)[:12]
+        fitting.append_samples(
+            path, problem, HOPPER, {k: k.estimate(problem, HOPPER) for k in kernels}
+        )
+    samples = fitting.read_samples([path])
+    table.mma_token *= 1.5
+    assert max(sample.estimate() / sample.microseconds for sample in samples) > 1.2
+    fitting.fit(samples, [table])
+    assert table.mma_token == pytest.approx(true_value, rel=0.1)
+    assert max(fitting.regrets(samples)) < 1.02
