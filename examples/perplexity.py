@@ -32,7 +32,7 @@ if ("calibrated" in options.runs) != bool(options.calibration):
 
 # A small model's layers are faster on the exact kernels. This private constant makes every layer of
 # the allow_fp8 run round on Hopper, which is the worst case.
-CONSTANTS["ptx"]["wgmma"].fp8_prepass = -1e6
+CONSTANTS["sm_90"]["wgmma"].fp8_prepass = -1e6
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(options.model)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.cost_model import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import constants_for, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_K
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 _SPARE_SMEM_BYTES = 16 * 1024
 _MAX_PARTIAL_BYTES = 128 << 20
-
-_TIMES = CONSTANTS["triton"]["dequantize"]
 
 
 @dataclass(frozen=True)
@@ -69,11 +67,10 @@ class PackedKernel(TritonKernel):
 
     def estimate(self, problem: Problem, target: Target) -> float:
         """Fitted to the dequantizing kernels on Hopper, and a guess everywhere else."""
+        times = constants_for("dequantize", target)
         weight_rows = self._weight_rows(problem, target)
         slabs = weight_rows // 64
-        step = (
-            slabs * (_TIMES.slab + _TIMES.slab_token * self.block_m) + _TIMES.token * self.block_m
-        )
+        step = slabs * (times.slab + times.slab_token * self.block_m) + times.token * self.block_m
         runs, programs, partials = [], 0, 0
         for number, tokens, k in tiles_of(problem, self.block_m, weight_rows // (1 + problem.dual)):
             runs.append((number * self.split_k, ceil_div(k, 128 * self.split_k)))
@@ -81,11 +78,11 @@ class PackedKernel(TritonKernel):
             partials += number * self.split_k * tokens * weight_rows
         # Programs that share an SM hide each other's waits.
         sharing = min(ceil_div(programs, target.sms), max(256 // weight_rows, 1))
-        busy = makespan([(n, s * step + _TIMES.tile) for n, s in runs], target.sms)
-        waiting = makespan([(n, s * _TIMES.wait) for n, s in runs], target.sms * sharing)
-        reading = _TIMES.dram_byte * traffic_of(problem).weight_bytes
-        time = soft_max(busy + waiting, reading, 6) + _TIMES.launch
-        return time + (_TIMES.split + _TIMES.partial * partials if self.split_k > 1 else 0)
+        busy = makespan([(n, s * step + times.tile) for n, s in runs], target.sms)
+        waiting = makespan([(n, s * times.wait) for n, s in runs], target.sms * sharing)
+        reading = times.dram_byte * traffic_of(problem).weight_bytes
+        time = soft_max(busy + waiting, reading, 6) + times.launch
+        return time + (times.split + times.partial * partials if self.split_k > 1 else 0)
 
     def _describe(self, problem: Problem, target: Target) -> Program:
         from hybrid_fp4.triton_kernels import programs

@@ -52,10 +52,11 @@ def gemm(call: Call) -> torch.Tensor:
     if out is None:
         out = allocate()
     else:
-        validate.check_untracked("out", out)
+        if out.requires_grad:
+            validate.check_untracked("out", out)
         names = _PLAIN_NAMES if b2 is None else _DUAL_NAMES
         check_no_overlap((out,), (a, b, b2, bias, offsets, bias2), names.__getitem__)
-        torch.autograd.graph.increment_version((out,))
+        private.increment_version((out,))
     if problem is not None:
         launch(problem, (Operands(a, b, out, b2, bias, offsets, bias2),), device, backend)
     elif out.numel():
@@ -91,7 +92,7 @@ def gemm_list(call: ListCall) -> list[torch.Tensor]:
             if result.requires_grad:
                 validate.check_untracked(name_of(index), result)
         check_no_overlap(out, inputs, name_of)
-        torch.autograd.graph.increment_version(out)
+        private.increment_version(out)
     launch(problem, list(map(Operands, a, b, out, absent, bias or absent)), device, backend)
     if not torch.is_grad_enabled() or (bias is None and isinstance(a[0], NVFP4Tensor)):
         return list(out)

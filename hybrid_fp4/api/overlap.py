@@ -17,12 +17,17 @@ def check_no_overlap(
     ranges = []
     low, high = 1 << 64, 0
     for argument, out in enumerate(outputs):
-        if not out.is_contiguous() and _repeats_elements(out):
+        if out.is_contiguous():
+            extent = out.nbytes
+        elif _repeats_elements(out):
             strides = list(out.stride())
             raise ValueError(f"{name_of(argument)} must not overlap itself, got strides {strides}")
-        begin, extent = out.data_ptr(), extent_of(out)
+        else:
+            extent = extent_of(out)
+        begin = out.data_ptr()
         ranges.append((begin, extent, True))
-        low, high = begin if begin < low else low, max(begin + extent, high)
+        # Comparisons are several times as fast as `min` and `max`.
+        low, high = begin if begin < low else low, begin + extent if begin + extent > high else high
     for value in inputs:
         if value is not None:
             for tensor in tensors_of(value):

@@ -4,6 +4,8 @@
 the files hold. `scripts/fit` measures and then fits.
 """
 
+import copy
+import itertools
 import json
 import math
 import statistics
@@ -17,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_fp4.bench.suites import parse_shape
-from hybrid_fp4.core.cost_model import CONSTANTS, CONSTANTS_PATH
+from hybrid_fp4.core.cost_model import CONSTANTS, CONSTANTS_PATH, constants_for
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
@@ -112,16 +114,32 @@ def _by_problem(samples: Sequence[Sample]) -> list[list[int]]:
     return list(indices.values())
 
 
+def _one_of_each_arch(samples: Sequence[Sample]) -> list[Target]:
+    return list({sample.target.arch: sample.target for sample in samples}.values())
+
+
+def _own_constants(target: Target, backend: str) -> list[SimpleNamespace]:
+    """An architecture that has none yet starts from a copy of those that it has been using."""
+    tables = CONSTANTS.setdefault(target.arch, {})
+    names = [family.name for family in registry.families_for(backend, target)]
+    return [
+        tables.setdefault(name, copy.copy(constants_for(name, target)))
+        for name in names
+        if name in CONSTANTS["sm_90"]
+    ]
+
+
 def main(paths: Sequence[str]) -> None:
     samples = read_samples(map(Path, paths))
-    for backend, tables in CONSTANTS.items():
-        if own := [sample for sample in samples if sample.kernel.backend == backend]:
-            fit(own, list(tables.values()))
+    for target, backend in itertools.product(_one_of_each_arch(samples), registry.GPU_BACKENDS):
+        alike = (sample for sample in samples if sample.target.arch == target.arch)
+        if own := [sample for sample in alike if sample.kernel.backend == backend]:
+            fit(own, _own_constants(target, backend))
             ratios = regrets([sample for sample in own if not sample.kernel.rounds_to_fp8])
             print(
-                f"{backend}: on {len(ratios)} problems, the heuristic's exact kernel takes "
-                f"{statistics.geometric_mean(ratios):.3f} times as long as the best, and at worst "
-                f"{max(ratios):.2f} times."
+                f"{target.arch}, {backend}: on {len(ratios)} problems, the heuristic's exact "
+                f"kernel takes {statistics.geometric_mean(ratios):.3f} times as long as the best, "
+                f"and at worst {max(ratios):.2f} times."
             )
     CONSTANTS_PATH.write_text(json.dumps(CONSTANTS, indent=2, default=vars) + "\n")
 

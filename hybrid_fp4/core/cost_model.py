@@ -15,13 +15,14 @@ from typing import NamedTuple
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES, NVFP4_BYTES
 from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import Target
 
 CONSTANTS_PATH = Path(__file__).with_suffix(".json")
 CONSTANTS = {
-    backend: {family: SimpleNamespace(**constants) for family, constants in families.items()}
-    for backend, families in json.loads(CONSTANTS_PATH.read_bytes()).items()
+    arch: {family: SimpleNamespace(**constants) for family, constants in families.items()}
+    for arch, families in json.loads(CONSTANTS_PATH.read_bytes()).items()
 }
-"""By back end, then by family."""
+"""By architecture, then by family."""
 
 _MOST_KINDS = 8
 _IMBALANCE = 0.15
@@ -33,7 +34,7 @@ class Tiles(NamedTuple):
 
     number: int
     tokens: int
-    """In use, on average."""
+    """The mean number of tokens in one of them."""
     k: int
 
 
@@ -41,12 +42,17 @@ class Traffic(NamedTuple):
     """What a problem must read and write."""
 
     weight_bytes: float
-    """Of the matrices that have tokens."""
+    """Only matrices that have tokens count."""
     block_scales: int
-    """Of all matrices."""
+    """The number of block scales in all matrices."""
     a_values: int
     a_bytes: float
     out_bytes: int
+
+
+def constants_for(family: str, target: Target) -> SimpleNamespace:
+    """Hopper's serve where none were fitted on the target's own architecture."""
+    return CONSTANTS.get(target.arch, {}).get(family) or CONSTANTS["sm_90"][family]
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,7 +84,7 @@ def traffic_of(problem: Problem) -> Traffic:
 
 @functools.lru_cache(maxsize=256)
 def overflow_chance(problem: Problem, block_m: int) -> float:
-    """That some expert needs more tiles than `tiles_of` gives the fullest one."""
+    """The chance that some expert needs more tiles than `tiles_of` gives the fullest one."""
     ((m, _, _),) = problem.shapes
     in_use, rows = _rows_per_expert(problem.count, m)
     covered = round_up(max(kind[1] for kind in _typical_products(problem)), block_m)
@@ -102,7 +108,7 @@ def makespan(runs: Iterable[tuple[int, float]], workers: int) -> float:
 
 
 def soft_max(first: float, second: float, sharpness: float) -> float:
-    """Two limits that are close cost more than either alone, and near ties still rank."""
+    """A smooth maximum of two times. Where they are close, it is somewhat more than either."""
     longer, shorter = (first, second) if first > second else (second, first)
     return longer * (1 + (shorter / longer) ** sharpness) ** (1 / sharpness)
 

@@ -18,6 +18,8 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _jit_is_tracing = torch._C._is_tracing
 _has_transforms = torch._C._are_functorch_transforms_active
 
+increment_version = torch._C._increment_version
+"""Tells autograd that tensors were written in place."""
 any_autocast_is_enabled = torch._C._is_any_autocast_enabled
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 """As a subclass's `__torch_function__`, it leaves the results of ops plain."""

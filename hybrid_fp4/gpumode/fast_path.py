@@ -114,7 +114,7 @@ def _launch(
     start = getattr(runner_for(problem, device, resolve_backend(backend)), "start", None)
     if start is None:
         return False
-    torch.autograd.graph.increment_version(outputs)
+    private.increment_version(outputs)
     start(words_from(addresses))
     return True
 

@@ -1,42 +1,45 @@
 """How long a direct kernel takes, in microseconds."""
 
+from types import SimpleNamespace
+
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.cost_model import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import constants_for, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
-
-_TIMES = CONSTANTS["ptx"]["direct"]
 
 
 def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     """The longest of three times: to read the weights, for the busiest SM to issue its
     instructions, and for the CTAs to wait on their loads one after the other."""
+    times = constants_for("direct", target)
     runs = tiles_of(problem, tile.block_m, tile.block_n(problem))
     issues, waits = [], []
     # Every CTA searches for its own tile, so the cost grows with the number of waves.
-    start = _TIMES.cta + _TIMES.search * (problem.form != "dense")
+    start = times.cta + times.search * (problem.form != "dense")
     tiles, places = sum(number for number, _, _ in runs), target.sms * tile.ctas_per_sm
     resident_warps = tile.warps * min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
-    wait = _TIMES.wait if tile.loads_ahead(target) else _TIMES.unhidden_wait
+    wait = times.wait if tile.loads_ahead(target) else times.unhidden_wait
     for number, tokens, k in runs:
         steps = ceil_div(k, BLOCK_K)
-        step = _step_time(tile, tokens, problem.a_format, resident_warps)
-        issues.append((number, steps * step + _TIMES.warp * tile.warps))
+        step = _step_time(times, tile, tokens, problem.a_format, resident_warps)
+        issues.append((number, steps * step + times.warp * tile.warps))
         turns = ceil_div(steps, tile.warps)
-        waits.append((number, start + turns * (wait + _TIMES.lone_step * step)))
+        waits.append((number, start + turns * (wait + times.lone_step * step)))
     issuing = makespan(issues, target.sms)
     waiting = makespan(waits, places)
-    reading = _TIMES.dram_byte * traffic_of(problem).weight_bytes
+    reading = times.dram_byte * traffic_of(problem).weight_bytes
     # A CTA starts early only if the launch before, probably a similar one, leaves it room.
-    launch = _TIMES.launch + _TIMES.late_start * (2 * tiles > places)
-    return launch + soft_max(soft_max(issuing, waiting, 3), reading, _TIMES.sharpness)
+    launch = times.launch + times.late_start * (2 * tiles > places)
+    return launch + soft_max(soft_max(issuing, waiting, 3), reading, times.sharpness)
 
 
-def _step_time(tile: TileConfig, tokens: int, a_format: str, resident_warps: int) -> float:
+def _step_time(
+    times: SimpleNamespace, tile: TileConfig, tokens: int, a_format: str, resident_warps: int
+) -> float:
     combs, panels = tile.combs, tile.block_m // 8
-    loading = _TIMES.packed_panel * panels
+    loading = times.packed_panel * panels
     if a_format != "fp4":
         # L1 serves 16-bit tokens worse the more of them the SM's warps are reading.
-        loading = tokens * (_TIMES.token + _TIMES.l1_token * tokens * resident_warps)
-    return combs * (_TIMES.comb + _TIMES.mma * panels) + loading
+        loading = tokens * (times.token + times.l1_token * tokens * resident_warps)
+    return combs * (times.comb + times.mma * panels) + loading

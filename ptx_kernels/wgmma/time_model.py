@@ -19,7 +19,7 @@ BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 /
 
 # A token is taken to pick four experts, so that `warmup` need not know the number to find a kernel.
 _GATHERED_SHARE = 0.25
-_TIMES = CONSTANTS["ptx"]["wgmma"]
+_TIMES = CONSTANTS["sm_90"]["wgmma"]
 
 
 def estimate(

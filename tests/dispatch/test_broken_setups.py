@@ -83,7 +83,7 @@ def test_what_stands_in_for_wgmma(tokens, family):
 
 def test_the_lowest_estimate_wins_even_below_zero(monkeypatch, request):
     """examples/perplexity.py makes every layer round in this way."""
-    monkeypatch.setattr(CONSTANTS["ptx"]["wgmma"], "fp8_prepass", -1e6)
+    monkeypatch.setattr(CONSTANTS["sm_90"]["wgmma"], "fp8_prepass", -1e6)
     request.addfinalizer(heuristic._leaders.cache_clear)
     heuristic._leaders.cache_clear()
     chosen = fp4.explain("gemm", 1024, 576, 576, arch="sm_90", a_dtype=torch.half, allow_fp8=True)

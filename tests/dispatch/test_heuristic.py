@@ -60,7 +60,7 @@ def test_times_without_a_bandwidth_get_that_of_their_card(tmp_path):
 
 
 def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):
-    table, path = CONSTANTS["ptx"]["wgmma"], tmp_path / "times"
+    table, path = CONSTANTS["sm_90"]["wgmma"], tmp_path / "times"
     for name, value in vars(table).items():
         monkeypatch.setattr(table, name, value)
     true_value = table.mma_token

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hybrid_fp4.core import fp8
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.cost_model import CONSTANTS, makespan, tiles_of, traffic_of
+from hybrid_fp4.core.cost_model import constants_for, makespan, tiles_of, traffic_of
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import ARCHITECTURES, Target
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 MAX_SLICE_BYTES = 240 << 20
 
 _FEWEST_TOKENS = 128
-_TIMES = CONSTANTS["triton"]["sliced"]
 
 
 @dataclass(frozen=True)
@@ -55,20 +54,21 @@ class SlicedKernel(TritonKernel):
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:
+        times = constants_for("sliced", target)
         _, n, k = problem.shapes[0]
         slices = ceil_div(n, self._slice_columns(problem))
-        per_token = _TIMES.fp8_mma_token if self.rounds_to_fp8 else _TIMES.mma_token
-        tile = k / 64 * (_TIMES.step / (1 + self.rounds_to_fp8) + per_token * self.block_m)
-        tile += _TIMES.tile + _TIMES.written_token * self.block_m
+        per_token = times.fp8_mma_token if self.rounds_to_fp8 else times.mma_token
+        tile = k / 64 * (times.step / (1 + self.rounds_to_fp8) + per_token * self.block_m)
+        tile += times.tile + times.written_token * self.block_m
         tiles = sum(run.number for run in tiles_of(problem, self.block_m, self.block_n(problem)))
         product = makespan([(ceil_div(tiles, slices), tile)], target.sms)
-        launches = _TIMES.fp8_launches if self.rounds_to_fp8 else _TIMES.launches
-        per_weight = _TIMES.fp8_weight if self.rounds_to_fp8 else _TIMES.weight
+        launches = times.fp8_launches if self.rounds_to_fp8 else times.launches
+        per_weight = times.fp8_weight if self.rounds_to_fp8 else times.weight
         prepass = per_weight * (1 + problem.dual) * problem.count * n * k
         if self.rounds_to_fp8 or problem.a_format == "fp4":
             traffic = traffic_of(problem)
             moved = traffic.a_bytes + traffic.a_values * self._value_bytes
-            prepass += _TIMES.token_launch + _TIMES.token_byte * moved
+            prepass += times.token_launch + times.token_byte * moved
         # The constants are Hopper's. Memory bandwidth goes roughly with the number of SMs.
         prepass *= ARCHITECTURES["sm_90"].sms / target.sms
         return prepass + slices * (launches + product)
