@@ -61,7 +61,7 @@ def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool
         return False
     stand_in = gathered.with_m(heuristic.rounded_m(gathered.shapes[0][0]))
     copied = stand_in.ungathered()
-    for family in registry.families_for("ptx", target):
+    for family in registry.suited_families("ptx", stand_in, target):
         if family.copy_time and (best := heuristic.best_of(family, stand_in, target)):
             usual = choose(copied, target._replace(name=""), backend).kernel
             with_copy = usual.estimate(copied, target) + family.copy_time(copied, target)

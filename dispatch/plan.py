@@ -87,7 +87,7 @@ def choose(problem: Problem, target: Target, backend: str) -> Choice:
 def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
     """The choice, then what `auto` falls back on. There is at least one, or this raises."""
     if problem.a_gathered:
-        able = [family for family in registry.families_for("ptx", target) if family.copy_time]
+        able = _competing("ptx", problem, target)
         yield Choice(_winners(able, problem, target)[0], "it gathers the tokens itself")
     elif backend == "reference":
         yield Choice(registry.REFERENCE, "reference was forced")
@@ -128,7 +128,7 @@ def _forced(problem: Problem, target: Target, backend: str) -> Choice:
 def _automatic(problem: Problem, target: Target) -> Iterator[Choice]:
     """Triton serves every problem. A PTX family takes over where it says that it suits."""
     yield from _measured(problem, target, "auto")
-    suited = _estimated_winners(_suited("ptx", problem, target), problem, target)
+    suited = _estimated_winners(registry.suited_families("ptx", problem, target), problem, target)
     near = suited[:1]
     near += [best for best in suited[1:] if best.microseconds <= _NEAR * suited[0].microseconds]
     for _, kernel in near:
@@ -157,14 +157,9 @@ def _any_that_runs(backend: str, problem: Problem, target: Target) -> list[Kerne
 
 def _competing(backend: str, problem: Problem, target: Target) -> list[Family]:
     """The families that suit the problem and can run it, or else all of the back end's."""
-    suited = _suited(backend, problem, target)
+    suited = registry.suited_families(backend, problem, target)
     can_run = any(heuristic.best_of(family, problem, target) for family in suited)
     return suited if can_run else registry.families_for(backend, target)
-
-
-def _suited(backend: str, problem: Problem, target: Target) -> list[Family]:
-    families = registry.families_for(backend, target)
-    return [family for family in families if family.unsuited(problem, target) is None]
 
 
 def _winners(families: Iterable[Family], problem: Problem, target: Target) -> list[Kernel]:

@@ -9,6 +9,7 @@ from hybrid_fp4.core.reference.gemm import ReferenceKernel
 from hybrid_fp4.core.target import Target, missing_gpu
 from hybrid_fp4.dispatch.heuristic import rank
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
+from hybrid_fp4.ptx_kernels.ring import kernel as ring
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
 from hybrid_fp4.triton_kernels import kernels as triton_kernels
@@ -17,6 +18,7 @@ from hybrid_fp4.triton_kernels.sliced import kernel as sliced
 FAMILIES: tuple[Family, ...] = (
     wgmma.FAMILY,
     direct.FAMILY,
+    ring.FAMILY,
     tcgen05.FAMILY,
     *triton_kernels.FAMILIES,
     sliced.FAMILY,
@@ -33,6 +35,11 @@ def families_for(backend: str, target: Target) -> list[Family]:
         for family in FAMILIES
         if family.backend == backend and target.capability in family.capabilities
     ]
+
+
+def suited_families(backend: str, problem: Problem, target: Target) -> list[Family]:
+    families = families_for(backend, target)
+    return [family for family in families if family.unsuited(problem, target) is None]
 
 
 def kernels_for(backend: str, target: Target) -> tuple[Kernel, ...]:

@@ -151,7 +151,7 @@ def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
     shortlists = tuner.keep_usable(shortlists, target, device, path)
     for problem, kernels in tqdm(shortlists.items(), "tuning", leave=False, disable=None):
         try:
-            times = tuner.time_kernels(suites.Job("warmup", problem), kernels, device)
+            times = tuner.time_kernels(suites.Job("warmup", problem), kernels, target, device)
         except torch.OutOfMemoryError:
             warnings.warn(f"hybrid_fp4 has too little GPU memory to tune {problem}", stacklevel=3)
             continue

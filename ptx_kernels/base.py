@@ -4,6 +4,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -61,7 +62,7 @@ def load_program(program: Program, target: Target, device: torch.device) -> "Loa
     nvrtc_version()  # Explains a missing package better than the import below would.
     from hybrid_fp4.ptx_kernels.runtime.driver import LoadedProgram
 
-    return LoadedProgram(program, target.capability, device)
+    return LoadedProgram(*_as_compiled(program, target), device)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,11 +75,24 @@ def load_described(
 
 
 def build_program(program: Program, target: Target) -> list[Binary]:
+    program, capability = _as_compiled(program, target)
     binaries = []
     for launch in program.launches:
         source = launch.source
-        compiled = compile_source(source, target.capability)
+        compiled = compile_source(source, capability)
         variant = hashlib.sha256(repr(source.defines).encode()).hexdigest()[:8]
         name = f"{source.entry}-{variant}"
         binaries.append(Binary(name, compiled.ptx, compiled.cubin, launch.smem_bytes))
     return binaries
+
+
+def _as_compiled(program: Program, target: Target) -> tuple[Program, int]:
+    """A stand-in compiles for itself, but keeps to the instructions of the target."""
+    if target.stand_in is None:
+        return program, target.capability
+    limit = (("TARGET_ARCH", target.capability * 10),)
+    launches = tuple(
+        replace(launch, source=replace(launch.source, defines=launch.source.defines + limit))
+        for launch in program.launches
+    )
+    return replace(program, launches=launches), target.stand_in.capability

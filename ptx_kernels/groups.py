@@ -1,12 +1,14 @@
 """Builds the structs of `csrc/common/group.cuh`, and the macros that every product takes."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.launch_args import ScratchLayout, Word, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, Words, layout_of
 
@@ -42,6 +44,11 @@ def has_wide_stores(problem: Problem) -> bool:
     """Whether every output row is whole 16 bytes of 16-bit values."""
     aligned = all(n % 8 == 0 and n <= _WIDEST_OUTPUT for _, n, _ in problem.shapes)
     return aligned and problem.epilogue.out_format != "fp32"
+
+
+def atom_rows_spanned(block_n: int) -> int:
+    """The most rows of scale atoms under a tile, which may start inside an atom."""
+    return ceil_div(block_n + ATOM_ROWS - math.gcd(block_n, ATOM_ROWS), ATOM_ROWS)
 
 
 def group_struct(problem: Problem, group: int) -> Struct:

@@ -104,7 +104,7 @@ def describe(
         params=builder.table(records),
         use_pdl=target.has_dependent_launch,
         # An SM must drain to move memory between L1 and smem, which would delay the GEMM.
-        smem_carveout=100,
+        smem_carveout=target.most_carveout,
     )
 
 

@@ -70,5 +70,5 @@ def describe_reduce(
             block_n=schedule.block_n,
         ),
         use_pdl=target.has_dependent_launch,
-        smem_carveout=100,
+        smem_carveout=target.most_carveout,
     )

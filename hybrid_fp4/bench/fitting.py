@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,9 +59,14 @@ def read_samples(paths: Iterable[Path]) -> list[Sample]:
         for shape, a_format, target, name, time in map(json.loads, path.read_text().splitlines()):
             if name in kernels:
                 problem = parse_shape(shape, a_format)._replace(allow_fp8=True)
-                card = Target(*target[:3]).with_card(target[3])
-                samples.append(Sample(problem, card, kernels[name], time))
-    return [one for one in samples if one.kernel.declines(one.problem, one.target) is None]
+                samples.append(Sample(problem, _target_from(target), kernels[name], time))
+    return [s for s in samples if s.kernel.declines(s.problem, s.target) is None]
+
+
+def _target_from(fields: list[Any]) -> Target:
+    stand_in = dict(zip(Target._fields, fields, strict=False)).get("stand_in")
+    card = Target(*fields[:3]).with_card(fields[3])
+    return card._replace(stand_in=stand_in and _target_from(stand_in))
 
 
 def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:
@@ -102,7 +107,7 @@ def regrets(samples: Sequence[Sample]) -> list[float]:
     """For each problem, the time of the kernel with the lowest estimate over the best time."""
     contests = ([samples[at] for at in members] for members in _by_problem(samples))
     return [
-        min(contest, key=Sample.estimate).microseconds / min(one.microseconds for one in contest)
+        min(contest, key=Sample.estimate).microseconds / min(s.microseconds for s in contest)
         for contest in contests
     ]
 
@@ -118,14 +123,14 @@ def _one_of_each_arch(samples: Sequence[Sample]) -> list[Target]:
     return list({sample.target.arch: sample.target for sample in samples}.values())
 
 
-def _own_constants(target: Target, backend: str) -> list[SimpleNamespace]:
+def _own_constants(target: Target, samples: Sequence[Sample]) -> list[SimpleNamespace]:
     """An architecture that has none yet starts from a copy of those that it has been using."""
     tables = CONSTANTS.setdefault(target.arch, {})
-    names = [family.name for family in registry.families_for(backend, target)]
+    names = dict.fromkeys(registry.family_of(sample.kernel).name for sample in samples)
     return [
         tables.setdefault(name, copy.copy(constants_for(name, target)))
         for name in names
-        if name in CONSTANTS["sm_90"]
+        if any(name in families for families in CONSTANTS.values())
     ]
 
 
@@ -134,7 +139,7 @@ def main(paths: Sequence[str]) -> None:
     for target, backend in itertools.product(_one_of_each_arch(samples), registry.GPU_BACKENDS):
         alike = (sample for sample in samples if sample.target.arch == target.arch)
         if own := [sample for sample in alike if sample.kernel.backend == backend]:
-            fit(own, _own_constants(target, backend))
+            fit(own, _own_constants(target, own))
             ratios = regrets([sample for sample in own if not sample.kernel.rounds_to_fp8])
             print(
                 f"{target.arch}, {backend}: on {len(ratios)} problems, the heuristic's exact "

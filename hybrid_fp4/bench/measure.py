@@ -8,23 +8,23 @@ from dataclasses import dataclass, field
 
 import torch
 
-from hybrid_fp4.bench.peers import cublas_in_fp8, peers_for
+from hybrid_fp4.bench.peers import cublas_in_fp8, torch_peers, weight_only_peers
 from hybrid_fp4.bench.roofline import measure_roofline
 from hybrid_fp4.bench.suites import Job
 from hybrid_fp4.bench.timing import time_contenders
 from hybrid_fp4.bench.workload import Contender, Workload
 from hybrid_fp4.core.checking import accuracy
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.target import ARCHITECTURES, Target, target_of
+from hybrid_fp4.core.target import ARCHITECTURES, Target
 from hybrid_fp4.dispatch.compile import build_all
 from hybrid_fp4.dispatch.plan import choose, resolve_backend
 
 OURS = ("triton", "ptx", "auto")
-PEERS = ("cuBLAS", "humming", "_scaled_mm", "torch")
+PEERS = ("cuBLAS", "humming", "Marlin", "_scaled_mm", "torch")
 FP8_OURS, FP8_CUBLAS = "allow_fp8", "FP8 cuBLAS"
 """Two more columns of the `models` suite. The second is no peer, since it runs another model."""
 
-# Peers round more than once, some in bf16. This only shows that they were called rightly.
+# Peers round more than once, some in bf16. This bound only shows that they were called correctly.
 _PEER_ERROR = 2e-2
 _FP8_PEER_ERROR = 0.1
 
@@ -68,17 +68,22 @@ def geometric_mean(values: Iterable[float | None]) -> float | None:
     return statistics.geometric_mean(present)
 
 
-def _columns(job: Job) -> list[tuple[str, str, bool]]:
+def _columns(job: Job, target: Target) -> list[tuple[str, str, bool]]:
     """Our columns: each one's name, back end and `allow_fp8`."""
     columns = [(backend, backend, job.problem.allow_fp8) for backend in OURS]
-    return [*columns, (FP8_OURS, "auto", True)] if job.tokens else columns
+    return [*columns, (FP8_OURS, "auto", True)] if _compares_fp8(job, target) else columns
+
+
+def _compares_fp8(job: Job, target: Target) -> bool:
+    """Hopper emulates Ada's FP8 MMA in fp16, so a stand-in's time would say nothing."""
+    return bool(job.tokens) and target.stand_in is None
 
 
 def build_ahead(jobs: Sequence[Job], target: Target) -> None:
     """Compiles on every core what the rows would compile one by one."""
     work = []
     for job in jobs:
-        for _, backend, allow_fp8 in _columns(job):
+        for _, backend, allow_fp8 in _columns(job, target):
             problem = job.problem._replace(allow_fp8=allow_fp8)
             with contextlib.suppress(UnsupportedError):
                 work.append((choose(problem, target, backend).kernel, problem))
@@ -87,17 +92,20 @@ def build_ahead(jobs: Sequence[Job], target: Target) -> None:
         build_all(list(dict.fromkeys(work)), target)
 
 
-def measure_on_gpu(job: Job, device: torch.device) -> Row:
+def measure_on_gpu(job: Job, target: Target, device: torch.device) -> Row:
     problem = job.problem
     workload = Workload(problem, device, job.expert_rows)
     floor = measure_roofline(device, problem.a_format).floor(workload)
     row = Row(job.suite, str(problem), floor=floor, tokens=job.tokens)
     contenders: dict[tuple[str, int], Contender] = {}
-    for name, backend, allow_fp8 in _columns(job):
+    for name, backend, allow_fp8 in _columns(job, target):
         posed = problem._replace(allow_fp8=allow_fp8)
         try:
-            kernel = choose(posed, target_of(device), resolve_backend(backend)).kernel
-            contender = workload.through_api(backend, allow_fp8)
+            kernel = choose(posed, target, resolve_backend(backend)).kernel
+            if target.stand_in:
+                contender = workload.through_runner(kernel.load(posed, target, device))
+            else:
+                contender = workload.through_api(backend, allow_fp8)
             error = checked_error(name, contender, workload, kernel.rounds_to_fp8)
         except UnsupportedError as refusal:
             row.notes.append(str(refusal))
@@ -105,7 +113,11 @@ def measure_on_gpu(job: Job, device: torch.device) -> Row:
         contenders[name, 0] = contender
         row.error, row.kernels[name] = max(row.error or 0, error), kernel.name
 
-    others = [*peers_for(workload), *[(FP8_CUBLAS, cublas_in_fp8)] * bool(job.tokens)]
+    others = [*weight_only_peers(workload)]
+    if target.stand_in is None:
+        others += torch_peers(workload)
+    if _compares_fp8(job, target):
+        others.append((FP8_CUBLAS, cublas_in_fp8))
     for way, (name, make) in enumerate(others):
         try:
             contender = make(workload)

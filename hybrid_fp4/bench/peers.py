@@ -1,7 +1,7 @@
 """The other libraries. Where one has several ways to run a problem, each is a contender.
 
-Dequantization is free for them: cuBLAS gets both operands as 16-bit floats, and humming the
-activations. A dual product is one product on joined weights, then one fused SiLU-multiply.
+Dequantization is free for them: cuBLAS gets both operands as 16-bit floats, and humming and
+Marlin the activations. A dual GEMM is one GEMM on joined weights, then one fused SiLU-multiply.
 """
 
 import copy
@@ -23,19 +23,29 @@ from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of
 Maker = Callable[[Workload], Contender]
 
 
-def peers_for(workload: Workload) -> Iterator[tuple[str, Maker]]:
+def torch_peers(workload: Workload) -> Iterator[tuple[str, Maker]]:
+    """torch's own GEMMs, which use all that the card has."""
     problem = workload.problem
-    several = len(workload.rows) > 1
-    alike = len({shape[1:] for shape in problem.shapes}) == 1
     yield "cuBLAS", _cublas_batched if problem.form == "dense" else _cublas_one_by_one
-    if problem.form != "dense" and alike:
+    if problem.form != "dense" and _has_one_weight_shape(workload):
         yield "cuBLAS", _grouped_mm
-    if alike and importlib.util.find_spec("humming"):
-        for gemm_type in ("grouped_contiguous", "indexed") if several else ("dense",):
-            yield "humming", functools.partial(_humming, gemm_type=gemm_type)
     has_fp4_cores = target_of(workload.groups[0].b.device).has_fp4_cores
     if has_fp4_cores and problem.a_format == "fp4" and problem.form != "experts":
         yield "_scaled_mm", _scaled_mm
+
+
+def weight_only_peers(workload: Workload) -> Iterator[tuple[str, Maker]]:
+    """The installed libraries that multiply 16-bit activations by NVFP4 weights."""
+    several = len(workload.rows) > 1
+    if _has_one_weight_shape(workload) and importlib.util.find_spec("humming"):
+        for gemm_type in ("grouped_contiguous", "indexed") if several else ("dense",):
+            yield "humming", functools.partial(_humming, gemm_type=gemm_type)
+    if not several and importlib.util.find_spec("vllm"):
+        yield "Marlin", _marlin
+
+
+def _has_one_weight_shape(workload: Workload) -> bool:
+    return len({shape[1:] for shape in workload.problem.shapes}) == 1
 
 
 def _cublas_batched(workload: Workload) -> Contender:
@@ -142,15 +152,11 @@ def _humming(workload: Workload, gemm_type: str) -> Contender:
 def _humming_layer(workload: Workload, dtype: torch.dtype) -> Any:
     from humming.layer import HummingLayer
 
-    matrices = _weight_matrices(workload)
-    n, k = matrices[0][0].shape
-    data = torch.stack([torch.cat([b.data for b in parts]) for parts in matrices])
-    scales = torch.stack(
-        [torch.cat([from_blocked(b.scales, n, k // BLOCK) for b in parts]) for parts in matrices]
-    )
+    matrices = [_joined_rowmajor(parts) for parts in _weight_matrices(workload)]
+    data, scales = (torch.stack(tensors) for tensors in zip(*matrices, strict=True))
     layer = HummingLayer(
         shape_n=data.shape[1],
-        shape_k=k,
+        shape_k=data.shape[2] * 2,
         torch_dtype=dtype,
         num_experts=len(matrices) if len(matrices) > 1 else None,
         weight_config={"quant_method": "modelopt", "quant_algo": "nvfp4"},
@@ -166,6 +172,32 @@ def _humming_layer(workload: Workload, dtype: torch.dtype) -> Any:
     return layer
 
 
+def _marlin(workload: Workload) -> Contender:
+    """vLLM's build of it, called as vLLM's NVFP4 layer does."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
+
+    a = _all_rows(workload, FLOAT_DTYPES[workload.problem.epilogue.out_format])
+    data, scales = _joined_rowmajor(_weight_matrices(workload)[0])
+    n, k = len(data), a.shape[1]
+    layer: Any = torch.nn.Module()
+    layer.output_size_per_partition, layer.input_size_per_partition = n, k
+    layer.params_dtype = a.dtype
+    layer.weight, layer.weight_scale, layer.weight_global_scale = (
+        torch.nn.Parameter(tensor, requires_grad=False)
+        for tensor in (data, scales, torch.ones(1, device=a.device))
+    )
+    marlin_utils_fp4.prepare_fp4_layer_for_marlin(layer)
+    # Without it, each call would clear a new one.
+    workspace = marlin_utils.marlin_make_workspace_new(a.device, max_blocks_per_sm=4)
+    shared = layer.weight_global_scale, workspace, n, k
+
+    def fresh_call() -> Call:
+        own = a.clone(), layer.weight.clone(), layer.weight_scale.clone()
+        return lambda: [_gated(workload, marlin_utils_fp4.apply_fp4_marlin_linear(*own, *shared))]
+
+    return Contender(fresh_call, workload.input_bytes(per_activation=2))
+
+
 def _scaled_mm(workload: Workload) -> Contender:
     dtype = FLOAT_DTYPES[workload.problem.epilogue.out_format]
     count = workload.problem.count
@@ -175,11 +207,10 @@ def _scaled_mm(workload: Workload) -> Contender:
         if isinstance(group.a, NVFP4Tensor)
         for index in range(count)
     ]
-    pairs = []
-    for a, parts in zip(all_a, _weight_matrices(workload), strict=True):
-        n, k = parts[0].shape
-        scales = torch.cat([from_blocked(b.scales, n, k // BLOCK) for b in parts])
-        pairs.append((a, NVFP4Tensor.from_rowmajor(torch.cat([b.data for b in parts]), scales)))
+    all_b = [
+        NVFP4Tensor.from_rowmajor(*_joined_rowmajor(parts)) for parts in _weight_matrices(workload)
+    ]
+    pairs = list(zip(all_a, all_b, strict=True))
 
     def multiply(a: NVFP4Tensor, b: NVFP4Tensor) -> torch.Tensor:
         a_codes, b_codes = (x.data.view(torch.float4_e2m1fn_x2) for x in (a, b))
@@ -193,12 +224,19 @@ def _scaled_mm(workload: Workload) -> Contender:
 
 
 def _weight_matrices(workload: Workload) -> list[list[NVFP4Tensor]]:
-    """Each weight matrix, with its up matrix beside it in a dual product."""
+    """Each weight matrix, with its up matrix beside it in a dual GEMM."""
     return [
         [matrix_of(b, index) for b in (group.b, group.b2) if b is not None]
         for group in workload.groups
         for index in range(workload.problem.count)
     ]
+
+
+def _joined_rowmajor(parts: list[NVFP4Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and the block scales, as a checkpoint holds them."""
+    n, k = parts[0].shape
+    scales = [from_blocked(b.scales, n, k // BLOCK) for b in parts]
+    return torch.cat([b.data for b in parts]), torch.cat(scales)
 
 
 def _joined_dequantized(workload: Workload, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -21,6 +21,12 @@ class Report:
     activations: str
     versions: dict[str, str]
     rows: list[Row]
+    stand_in_for: str | None = None
+    """The architecture whose kernels this GPU ran in its place."""
+
+    @property
+    def _hardware(self) -> str:
+        return f"{self.gpu}" + f" standing in for {self.stand_in_for}" * bool(self.stand_in_for)
 
     def text(self, style: str) -> str:
         """`style` is one of tabulate's formats."""
@@ -33,9 +39,11 @@ class Report:
         else:
             versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
             caption = (
-                f"{self.gpu}, {self.activations} activations (bf16 for models); {versions}.\n"
+                f"{self._hardware}, {self.activations} activations (bf16 for models); {versions}.\n"
                 "Microseconds per call. The speed-up is that of auto over the fastest peer."
             )
+            if self.stand_in_for:
+                caption += f"\nThese are not the times of an {self.stand_in_for} card."
             table = self._gpu_cells()
         notes = [note for row in self.rows for note in row.notes]
         body = tabulate(table, "keys", style, disable_numparse=True)
@@ -53,7 +61,7 @@ class Report:
 
     def plot(self, path: Path) -> None:
         only_models = all(row.tokens for row in self.rows)
-        title = f"{self.gpu}, {'bf16' if only_models else self.activations} activations"
+        title = f"{self._hardware}, {'bf16' if only_models else self.activations} activations"
         charts.draw(self.rows, title, path)
 
     def _suites(self) -> dict[str, list[Row]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from hybrid_fp4.bench.peers import peers_for
+from hybrid_fp4.bench.peers import torch_peers
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.bench.timing import time_contenders
 from hybrid_fp4.bench.workload import Call, Contender, Workload
@@ -39,7 +39,7 @@ def measure_roofline(device: torch.device, a_format: str) -> Roofline:
         return lambda: [source.neg()]
 
     workload = Workload(parse_shape(_LARGE_PRODUCT, a_format), device)
-    contenders = {name: make(workload) for name, make in peers_for(workload) if name != "humming"}
+    contenders = {name: make(workload) for name, make in torch_peers(workload)}
     passes = {
         make.__name__: Contender(make, _STREAMED_BYTES) for make in (fresh_sum, fresh_negation)
     }

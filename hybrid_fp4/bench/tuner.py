@@ -14,8 +14,9 @@ from hybrid_fp4.bench.workload import Workload
 from hybrid_fp4.core.errors import ClusterTooLargeError
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.target import Target, target_of
+from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import precompile, registry
+from hybrid_fp4.dispatch.compile import build_all
 from hybrid_fp4.dispatch.plan import choose
 
 _TIMED_TOGETHER = 16
@@ -48,13 +49,19 @@ def shortlist(
 
 
 def keep_usable(
-    shortlists: Mapping[Problem, list[Kernel]], target: Target, device: torch.device, table: Path
+    shortlists: Mapping[Problem, list[Kernel]],
+    target: Target,
+    device: torch.device,
+    table: Path | None,
 ) -> dict[Problem, list[Kernel]]:
     """Compiles the kernels, and leaves out a problem that has none left.
 
     A kernel that crashes or hangs must do so in the self-check's child, not while it is timed.
     """
-    work = [(kernel, one) for one, kernels in shortlists.items() for kernel in kernels]
+    work = [(kernel, problem) for problem, kernels in shortlists.items() for kernel in kernels]
+    if target.stand_in:
+        build_all(work, target)
+        return dict(shortlists)
     if unusable := precompile.build_and_check(work, target, device):
         warnings.warn(
             f"hybrid_fp4 tunes without {len(unusable)} kernels that did not compile or failed "
@@ -68,9 +75,11 @@ def keep_usable(
     }
 
 
-def time_kernels(job: Job, kernels: Sequence[Kernel], device: torch.device) -> dict[Kernel, float]:
+def time_kernels(
+    job: Job, kernels: Sequence[Kernel], target: Target, device: torch.device
+) -> dict[Kernel, float]:
     """Microseconds, fastest first. Each kernel's result is checked before it is timed."""
-    problem, target = job.problem, target_of(device)
+    problem = job.problem
     workload = Workload(problem, device, job.expert_rows)
     floor = measure_roofline(device, problem.a_format).floor(workload)
     times: dict[Kernel, float] = {}

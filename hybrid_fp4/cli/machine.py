@@ -1,5 +1,6 @@
 """What commands need of this machine: a GPU, folders to write in, and packages."""
 
+import argparse
 import importlib.metadata
 import os
 import tempfile
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from hybrid_fp4.bench import stand_in
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target, default_device, missing_gpu, target_of
 
@@ -20,6 +22,23 @@ def require_gpu(command: str) -> tuple[torch.device, Target]:
     device, target = here()
     if target.capability < OLDEST_CAPABILITY:
         raise UnsupportedError(f"{command} needs an NVIDIA GPU, and {missing_gpu(target)}")
+    return device, target
+
+
+def add_stand_in_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--as",
+        dest="stand_in_for",
+        choices=stand_in.ARCHITECTURES_WITH_STAND_IN,
+        help="time that architecture's kernels on this GPU, within its limits",
+    )
+
+
+def require_stand_in(arch: str) -> tuple[torch.device, Target]:
+    """From here on, this process runs only the instructions of `arch`."""
+    device, card = require_gpu("--as")
+    target = stand_in.target_for(arch, card)
+    stand_in.restrict_process(target)
     return device, target
 
 

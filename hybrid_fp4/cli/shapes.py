@@ -15,7 +15,14 @@ HELP = "'[OP] MxNxK [L=BATCH | E=EXPERTS]', such as 'grouped_gemm [8,24]x512x256
 
 
 def add_arguments(parser: argparse.ArgumentParser, suite_names: Sequence[str]) -> None:
-    parser.add_argument("--suite", nargs="+", action="extend", choices=suite_names)
+    parser.add_argument(
+        "--suite",
+        nargs="+",
+        action="extend",
+        choices=suite_names,
+        metavar="SUITE",
+        help="`bench --help` lists them",
+    )
     parser.add_argument("--shape", nargs="+", action="extend", help=HELP)
     add_operand_arguments(parser)
 

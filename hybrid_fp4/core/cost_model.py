@@ -51,8 +51,9 @@ class Traffic(NamedTuple):
 
 
 def constants_for(family: str, target: Target) -> SimpleNamespace:
-    """Hopper's serve where none were fitted on the target's own architecture."""
-    return CONSTANTS.get(target.arch, {}).get(family) or CONSTANTS["sm_90"][family]
+    """Where an architecture has none of its own, those of sm_89's stand-in serve, or Hopper's."""
+    tables = (CONSTANTS.get(arch, {}) for arch in (target.arch, "sm_89", "sm_90"))
+    return next(table[family] for table in tables if family in table)
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hybrid_fp4.core.arithmetic import ceil_div
+
 MAX_CLUSTER = 8
+RESERVED_SMEM_BYTES = 1024
+"""The shared memory that the driver takes for each CTA."""
 
 
 class Target(NamedTuple):
@@ -19,6 +23,16 @@ class Target(NamedTuple):
     """Its bandwidth over that of the H100, which the estimates describe. It scales a prepass."""
     max_cluster: int = MAX_CLUSTER
     """The most CTAs in a cluster. It is lower on a MIG slice or in a green context of few SMs."""
+    stand_in: "Target | None" = None
+    """The real GPU, where it runs this architecture's kernels in its place."""
+
+    def carveout_for(self, smem_bytes: int) -> int:
+        """The percentage of an SM's most shared memory that holds these bytes."""
+        return ceil_div(100 * smem_bytes, (self.stand_in or self).smem_bytes + RESERVED_SMEM_BYTES)
+
+    @property
+    def most_carveout(self) -> int:
+        return self.carveout_for(self.smem_bytes + RESERVED_SMEM_BYTES)
 
     def with_card(self, name: str) -> "Target":
         """Only the H200's bandwidth was measured. An H200 NVL or a GH200 is taken to be alike."""

@@ -12,7 +12,7 @@ from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
 _CAPABILITIES = frozenset({80, 86, 89, 90, 100, 103, 120, 121})
-_TALLEST_TILE = 16
+_MOST_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,13 @@ KERNELS = tuple(map(DirectKernel, TILES))
 
 
 def _unsuited(problem: Problem, target: Target) -> str | None:
-    """Every tile of tokens reads and dequantizes the weights again.
-
-    On Hopper, one tile takes about half the time of Triton's kernels, so two should not lose to
-    them. FP4 tensor cores need no dequantization, and leave room for one tile at most.
-    """
-    if target.capability == 90:
-        return None  # The estimates decide, since they were fitted together with wgmma's.
-    most = 2 * _TALLEST_TILE
-    if problem.a_format == "fp4" and target.has_fp4_cores:
-        if target.has_tensor_memory:
-            return "memory is faster than dequantization here, so FP4 tensor cores should win"
-        most = _TALLEST_TILE
-    if problem.form == "experts":
-        # Routing is uneven, so the mean stays at half of what a matrix may have.
-        most = max(most, problem.count * most // 2)
-    if sum(m for m, _, _ in problem.shapes) > most * len(problem.shapes):
-        return f"more than {most} tokens"
+    """Elsewhere the estimates decide, since they were fitted together with the other families'."""
+    if problem.a_format == "fp4" and target.has_tensor_memory:
+        return "memory is faster than dequantization here, so FP4 tensor cores should win"
+    # Each tile of tokens reads the weights again, and above this Triton may have the problem.
+    matrices = problem.count if problem.form == "experts" else len(problem.shapes)
+    if sum(m for m, _, _ in problem.shapes) > _MOST_TOKENS * matrices and target.capability != 90:
+        return f"more than {_MOST_TOKENS} tokens"
     return None
 
 

@@ -4,13 +4,11 @@ from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.schedule import Schedule
-from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.target import RESERVED_SMEM_BYTES, Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, problem_defines
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct
-
-_RESERVED_BYTES = 1024  # The shared memory that the driver takes for each CTA.
 
 
 def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
@@ -34,7 +32,7 @@ def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
     # The tokens need L1. Asking for only as much smem as an even spread of the CTAs takes also
     # keeps them from crowding onto the SMs that the launch before frees first.
     resident = min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
-    needed_bytes = resident * (smem_bytes + _RESERVED_BYTES)
+    needed_bytes = resident * (smem_bytes + RESERVED_SMEM_BYTES)
     gemm = Launch(
         Source("direct/direct_gemm.cu", tuple(defines.items())),
         blocks=tiles,
@@ -42,6 +40,6 @@ def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
         params=builder.table(records),
         smem_bytes=smem_bytes,
         use_pdl=target.has_dependent_launch,
-        smem_carveout=ceil_div(100 * needed_bytes, target.smem_bytes + _RESERVED_BYTES),
+        smem_carveout=target.carveout_for(needed_bytes),
     )
     return builder.finish(gemm)

@@ -5,14 +5,17 @@ from types import SimpleNamespace
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.cost_model import constants_for, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.rates import rates_of
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
+
+_SCHEDULERS = 4
 
 
 def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     """The longest of three times: to read the weights, for the busiest SM to issue its
     instructions, and for the CTAs to wait on their loads one after the other."""
-    times = constants_for("direct", target)
+    times, rates = constants_for("direct", target), rates_of(target)
     runs = tiles_of(problem, tile.block_m, tile.block_n(problem))
     issues, waits = [], []
     # Every CTA searches for its own tile, so the cost grows with the number of waves.
@@ -20,18 +23,23 @@ def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     tiles, places = sum(number for number, _, _ in runs), target.sms * tile.ctas_per_sm
     resident_warps = tile.warps * min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
     wait = times.wait if tile.loads_ahead(target) else times.unhidden_wait
+    mmas = tile.weight_rows // 16 * tile.block_m // 8 * BLOCK_K // 16
     for number, tokens, k in runs:
         steps = ceil_div(k, BLOCK_K)
         step = _step_time(times, tile, tokens, problem.a_format, resident_warps)
+        # On GeForce cards the tensor cores can be slower than the issue of all instructions.
+        step = max(step * rates.clock_period, mmas * rates.mma["fp16"] / _SCHEDULERS)
         issues.append((number, steps * step + times.warp * tile.warps))
         turns = ceil_div(steps, tile.warps)
         waits.append((number, start + turns * (wait + times.lone_step * step)))
     issuing = makespan(issues, target.sms)
     waiting = makespan(waits, places)
-    reading = times.dram_byte * traffic_of(problem).weight_bytes
+    weight_bytes = traffic_of(problem).weight_bytes
+    reading = times.dram_byte * weight_bytes
+    working = soft_max(soft_max(issuing, waiting, 3), reading, times.sharpness)
     # A CTA starts early only if the launch before, probably a similar one, leaves it room.
     launch = times.launch + times.late_start * (2 * tiles > places)
-    return launch + soft_max(soft_max(issuing, waiting, 3), reading, times.sharpness)
+    return launch + rates.with_dram_floor(working, weight_bytes)
 
 
 def _step_time(

@@ -7,7 +7,12 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels import prepass
-from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, has_wide_stores, problem_defines
+from hybrid_fp4.ptx_kernels.groups import (
+    ProgramBuilder,
+    atom_rows_spanned,
+    has_wide_stores,
+    problem_defines,
+)
 from hybrid_fp4.ptx_kernels.prepass import GroupInputs
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap
@@ -148,7 +153,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "WIDE_STORES": int(has_wide_stores(problem)),
         "STAGING_TOKENS": tile.staging_tokens(problem, target),
         "CAN_STREAM": int(problem.form == "dense" and tile.k_warpgroups == 1),
-        "SFB_ATOM_ROWS": tile.sfb_atom_rows(problem),
+        "SFB_ATOM_ROWS": atom_rows_spanned(tile.block_n(problem)),
         "MAX_STAGES": tile.stages(problem, target),
         "STAGE_BYTES": tile.stage_bytes(problem),
         "HEADER_BYTES": tile.header_bytes,

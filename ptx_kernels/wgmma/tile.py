@@ -1,13 +1,12 @@
 """One tile of the wgmma kernel, and how it shares out smem and registers."""
 
-import math
 from typing import Literal, NamedTuple
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K, ATOM_ROWS
+from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels.groups import has_wide_stores
+from hybrid_fp4.ptx_kernels.groups import atom_rows_spanned, has_wide_stores
 from hybrid_fp4.ptx_kernels.prepass import Prepass
 
 WARPGROUP_ROWS = 64
@@ -129,11 +128,6 @@ class TileConfig(NamedTuple):
         """Whether K is permuted. Where a prepass runs anyway, that costs nothing."""
         return self.route != "plain" or (self.has_prepass(problem) and self.block_k(problem) == 128)
 
-    def sfb_atom_rows(self, problem: Problem) -> int:
-        """A tile that starts inside an atom may reach into one more."""
-        block_n = self.block_n(problem)
-        return ceil_div(block_n + ATOM_ROWS - math.gcd(block_n, ATOM_ROWS), ATOM_ROWS)
-
     @property
     def token_bytes(self) -> int:
         """The size of one value of a token, as the MMAs read it."""
@@ -144,7 +138,10 @@ class TileConfig(NamedTuple):
         return _BARRIER_BYTES + _FP8_TABLES_BYTES * (self.route == "fp8")
 
     def stage_bytes(self, problem: Problem) -> int:
-        code_rows, atom_rows = self.weight_rows, (1 + problem.dual) * self.sfb_atom_rows(problem)
+        code_rows, atom_rows = (
+            self.weight_rows,
+            (1 + problem.dual) * atom_rows_spanned(self.block_n(problem)),
+        )
         if self.route == "fused" and problem.a_format == "fp4":
             code_rows, atom_rows = code_rows + self.block_m, atom_rows + 2
         per_value = self.block_m * self.token_bytes + atom_rows * ATOM_BYTES // ATOM_K

@@ -7,6 +7,12 @@ using uint32_t = unsigned int;
 using uint64_t = unsigned long long;
 using int64_t = long long;
 
+// The architecture whose instructions may be used. It is an older one where this GPU stands in for
+// it.
+#ifndef TARGET_ARCH
+#define TARGET_ARCH __CUDA_ARCH__
+#endif
+
 #define DEVICE __device__ __forceinline__
 
 constexpr int kWarpSize = 32;

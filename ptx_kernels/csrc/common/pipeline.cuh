@@ -11,12 +11,14 @@
 //   wgmma                      TMA or cp.async     hand_over_after_wgmma, after wgmma_wait
 //   tcgen05.mma, tcgen05.cp    TMA or a warp       hand_over_after_tcgen05: the tensor core arrives
 //   tcgen05.ld                 tcgen05.mma         hand_over_tmem, after tcgen05_wait_ld
+//   cp.async, or a warp        a warp, or cp.async take_over_from_cp_async: one proxy, one barrier
 //   a TMA store                a warp              take_back_from_tma_store
 //   a TMA load                 anyone              its complete_tx, which includes the proxy fence
 //
 // The PTX interpreter in the tests reports a hand-over that lacks its wait or its fence.
 #pragma once
 
+#include "ptx/async_copy.cuh"
 #include "ptx/control.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/pair.cuh"
@@ -81,4 +83,12 @@ DEVICE void hand_to_tma_store(uint32_t warpgroup) {
 DEVICE void take_back_from_tma_store(uint32_t warpgroup, bool issued_store) {
   if (issued_store) tma_store_wait_read();
   bar_sync_warpgroup(warpgroup);
+}
+
+// All threads of the CTA call this. Every thread's copies have then landed, but for its latest
+// kPending groups, and cp.async may overwrite whatever any warp has read.
+template <int kPending>
+DEVICE void take_over_from_cp_async() {
+  cp_async_wait<kPending>();
+  __syncthreads();
 }

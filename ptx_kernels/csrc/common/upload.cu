@@ -11,7 +11,7 @@ struct Params {
 extern "C" __global__ void upload(const __grid_constant__ Params params) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index < params.words) params.destination[index] = params.payload[index];
-#if __CUDA_ARCH__ >= 900
+#if TARGET_ARCH >= 900
   asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
 #endif
 }

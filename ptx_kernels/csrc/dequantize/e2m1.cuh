@@ -84,6 +84,30 @@ DEVICE uint32_t dequantize_byte(uint32_t codes, uint32_t selector, uint32_t scal
   return mul_x2<kFormat>(pair, scale);
 }
 
+// Blackwell converts a byte of codes to fp16 in one instruction.
+template <Format kFormat>
+constexpr bool kHasE2m1Cvt = kFormat == Format::fp16 && TARGET_ARCH >= 1000;
+
+// Two e4m3 bytes as a pair of multipliers for dequantize_word_in_order.
+template <Format kFormat>
+DEVICE uint32_t dequantize_scales_in_order(uint32_t bytes) {
+  constexpr uint32_t kPairOfOneOver128 = 0x20002000;
+  if constexpr (kHasE2m1Cvt<kFormat>)
+    return mul_x2<kFormat>(cvt_f16x2_e4m3x2(bytes), kPairOfOneOver128);
+  return dequantize_scales<kFormat>(bytes);
+}
+
+// Eight codes that share a scale. Pair p holds codes 2p and 2p + 1.
+template <Format kFormat>
+DEVICE void dequantize_word_in_order(uint32_t (&pairs)[4], uint32_t codes, uint32_t scale) {
+  if constexpr (kHasE2m1Cvt<kFormat>) cvt_f16x8_e2m1x8(pairs, codes);
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    pairs[p] = kHasE2m1Cvt<kFormat> ? mul_x2<kFormat>(pairs[p], scale)
+                                    : dequantize_byte<kFormat>(codes, byte_selector(p), scale);
+  }
+}
+
 // Eight 16-bit floats, paired as dequantize_word pairs its codes.
 DEVICE void pair_like_codes(uint32_t (&pairs)[4], const uint32_t* values) {
 #pragma unroll

@@ -1,12 +1,10 @@
-// Stores of a warp's accumulators straight from registers: to the output, or as stream-K's
-// partials.
+// Stores straight from a warp's accumulators: to the output, or as stream-K's partial sums.
 #pragma once
 
 #include "epilogue/warp.cuh"
 #include "stream_k/scheduler.cuh"
 
-// The scales of all tokens of a tile, spread over a warp's lanes. They are loaded before the main
-// loop, which hides the latency.
+// The scales of all tokens of a tile, spread over a warp's lanes.
 template <typename Config>
 class ScalesInLanes {
  public:

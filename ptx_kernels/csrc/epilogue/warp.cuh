@@ -6,6 +6,7 @@
 #include "dequantize/e2m1.cuh"
 #include "dequantize/fp8.cuh"
 #include "epilogue/elementwise.cuh"
+#include "ptx/global.cuh"
 #include "ptx/mma.cuh"
 
 template <typename Config>
@@ -66,18 +67,8 @@ class WarpEpilogue {
     const int g = lane / 4, t = lane % 4;
     const int first_token = tile_.first_token + panel * kPanelTokens;
     if constexpr (Config::kWideStores) {
-      uint32_t pairs[kRuns];
-      to_pairs(pairs, acc, token_scales);
-#pragma unroll
-      for (uint32_t& pair : pairs) pair = movmatrix_trans(pair);
-      if constexpr (kRuns == 1) {
-        store_if_inside(first_token + g, t * 2, pairs[0]);
-      } else {
-        // Neighbours swap a pair, so that one instruction writes whole 32-byte sectors.
-        const uint32_t other = __shfl_xor_sync(kAllLanes, t % 2 ? pairs[0] : pairs[1], 1);
-        store_if_inside(first_token + g, t % 2 * 8 + t / 2 * 4,
-                        t % 2 ? uint2{other, pairs[1]} : uint2{pairs[0], other});
-      }
+      const auto bits = row_piece(acc, token_scales, lane);
+      store_if_inside(first_token + g, piece_column(lane), bits);
     } else {
 #pragma unroll
       for (int index = 0; index < kRuns * 2; ++index) {
@@ -93,8 +84,50 @@ class WarpEpilogue {
     }
   }
 
+  // Writes kPanels panels, from `first_panel` on. `scales_of(panel)` gives their token scales.
+  // Wide stores have no branch between them here, so that their shuffles' latencies overlap.
+  template <int kPanels, typename ScalesOf>
+  DEVICE void store_several(int first_panel, const float* acc, ScalesOf scales_of,
+                            uint32_t lane) const {
+    const int token = tile_.first_token + lane / 4, column = first_column_ + piece_column(lane);
+    const int tokens_left = column < group_.n ? tile_.token_end - token : 0;
+    const GlobalAddress start = Finish::address(group_, tile_, token, column);
+#pragma unroll
+    for (int panel = first_panel; panel < first_panel + kPanels; ++panel) {
+      if constexpr (Config::kWideStores) {
+        const uint64_t offset = uint64_t{uint32_t(group_.n)} * (panel * kPanelTokens * 2);
+        (start + offset)
+            .store_if(panel * kPanelTokens < tokens_left,
+                      row_piece(acc + panel * 4, scales_of(panel), lane));
+      } else {
+        store(panel, acc + panel * 4, scales_of(panel), lane);
+      }
+    }
+  }
+
  private:
   using Finish = Epilogue<Config>;
+
+  // Transposes a panel, so that lane 4g + t has adjacent values of token g, from `piece_column` on.
+  DEVICE auto row_piece(const float* acc, float2 token_scales, uint32_t lane) const {
+    uint32_t pairs[kRuns];
+    to_pairs(pairs, acc, token_scales);
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = movmatrix_trans(pair);
+    if constexpr (kRuns == 1) {
+      return pairs[0];
+    } else {
+      // Neighbours swap a pair, so that one instruction writes whole 32-byte sectors.
+      const int t = lane % 4;
+      const uint32_t other = __shfl_xor_sync(kAllLanes, t % 2 ? pairs[0] : pairs[1], 1);
+      return t % 2 ? uint2{other, pairs[1]} : uint2{pairs[0], other};
+    }
+  }
+
+  static DEVICE int piece_column(uint32_t lane) {
+    const int t = lane % 4;
+    return kRuns == 1 ? t * 2 : t % 2 * 8 + t / 2 * 4;
+  }
 
   // `acc` points to one token's accumulator in the first half.
   DEVICE float value(const float* acc, int run, float token_scale) const {

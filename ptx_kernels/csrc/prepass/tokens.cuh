@@ -70,11 +70,13 @@ DEVICE uint4 as_16_bit_chunk(const Vector& word) {
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
-// An FP8 MMA covers word w of all four pieces: first their values 0 to 3, then their values 4 to 7.
+// Permuted, an FP8 MMA covers word w of all four pieces: first their values 0 to 3, then their
+// values 4 to 7.
 DEVICE uint2 as_fp8_chunk(const Vector& word, float factor) {
   const auto at = [&](int index) { return value_at<kHalfFormat>(&word, index) * factor; };
   const uint32_t low = cvt_e4m3x4(at(0), at(1), at(2), at(3));
   const uint32_t high = cvt_e4m3x4(at(4), at(5), at(6), at(7));
+  if constexpr (!kPermuted) return {low, high};
   const bool odd = lane_index() % 2;
   const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
   return odd ? uint2{other, high} : uint2{low, other};
@@ -123,7 +125,7 @@ DEVICE void convert_tokens(const Record& record, uint32_t cta) {
   }
 
   const uint32_t lane = lane_index(), row_chunks = round_up(group.k, 128) / 8;
-  const uint32_t own = kFp8 ? lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 : lane;
+  const uint32_t own = kFp8 && kPermuted ? lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 : lane;
   constexpr int kChunkBytes = kFp8 ? 8 : 16;
   const uint32_t first = span.index * kSpanWords + own;
   const int chunks_left = span.row < record.rows ? row_chunks - first : 0;

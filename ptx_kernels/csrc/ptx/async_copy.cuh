@@ -1,7 +1,7 @@
 // cp.async: each thread copies 16 bytes from global memory to smem, through the generic proxy.
 #pragma once
 
-#include "common/base.cuh"
+#include "ptx/global.cuh"
 
 // The sum is made here, so that the compiler keeps no 64-bit address for each copy of a loop.
 template <int kDisplacement>
@@ -20,6 +20,30 @@ DEVICE void cp_async_mbarrier_arrive(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// With `zeros`, nothing is read, so the source may lie anywhere.
+template <int kBytes>
+DEVICE void cp_async_or_zeros(uint32_t destination, GlobalAddress source, bool zeros) {
+  // clang-format off
+#define CP_ASYNC(caching)                                                        \
+  asm volatile("{\n.reg .pred zeros;\nsetp.ne.u32 zeros, %2, 0;\n"               \
+               "cp.async." caching " [%0], [%1], %3, zeros;\n}"                  \
+               :: "r"(destination), "l"(source.bits()), "r"(uint32_t{zeros}), "n"(kBytes) \
+               : "memory")
+  if constexpr (kBytes == 16) CP_ASYNC("cg.shared.global.L2::256B");
+  else CP_ASYNC("ca.shared.global");
+#undef CP_ASYNC
+  // clang-format on
+}
+
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns when all but the latest kPending groups of this thread's copies have landed.
+template <int kPending>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 DEVICE void cp_async_wait_all() {
-  asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory");
+  cp_async_commit();
+  cp_async_wait<0>();
 }

@@ -42,7 +42,7 @@ DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "mem
 // that launch could overlap the one before this, whose output other libraries' kernels read without
 // waiting. So there is no function that only triggers. GPUs before sm_90 start no launch early.
 DEVICE void pdl_wait_and_trigger() {
-#if __CUDA_ARCH__ >= 900
+#if TARGET_ARCH >= 900
   griddepcontrol_wait();
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -71,7 +71,7 @@ DEVICE uint32_t mul_x2(uint32_t left, uint32_t right) {
   if constexpr (kFormat == Format::fp16) {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(left), "r"(right));
   } else {
-#if __CUDA_ARCH__ >= 900
+#if TARGET_ARCH >= 900
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(left), "r"(right));
 #else
     constexpr uint32_t kPairOfMinusZero = 0x80008000;
@@ -84,7 +84,7 @@ DEVICE uint32_t mul_x2(uint32_t left, uint32_t right) {
 }
 
 DEVICE uint32_t cvt_f16x2_e4m3x2(uint16_t bytes) {
-#if __CUDA_ARCH__ >= 890
+#if TARGET_ARCH >= 890
   uint32_t pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
   return pair;
@@ -97,6 +97,15 @@ DEVICE uint32_t cvt_f16x2_e4m3x2(uint16_t bytes) {
   const uint32_t nan_bits = (magnitudes + 0x00800080) & 0x40004000;
   return mul_x2<Format::fp16>((in_high_bytes & kSigns) | magnitudes | nan_bits, kPairOf256);
 #endif
+}
+
+// Pair p gets byte p of the codes, with the low nibble in its low half. From sm_100.
+DEVICE void cvt_f16x8_e2m1x8(uint32_t (&pairs)[4], uint32_t codes) {
+  asm("{\n.reg .b8 b0, b1, b2, b3;\nmov.b32 {b0, b1, b2, b3}, %4;\n"
+      "cvt.rn.f16x2.e2m1x2 %0, b0;\ncvt.rn.f16x2.e2m1x2 %1, b1;\n"
+      "cvt.rn.f16x2.e2m1x2 %2, b2;\ncvt.rn.f16x2.e2m1x2 %3, b3;\n}"
+      : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+      : "r"(codes));
 }
 
 DEVICE float ex2_approx(float x) {

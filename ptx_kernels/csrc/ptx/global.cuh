@@ -25,6 +25,8 @@ class GlobalAddress {
     asm volatile("" : "+l"(bits_));
   }
 
+  DEVICE uint64_t bits() const { return bits_; }
+
   DEVICE GlobalAddress operator+(uint64_t bytes) const {
     GlobalAddress moved;
     moved.bits_ = bits_ + bytes;
@@ -88,6 +90,22 @@ class GlobalAddress {
                  : "memory");
   }
 
+  // Predicated, since the compiler would make a branch around each store and its address.
+  DEVICE void store_if(bool condition, uint32_t word) const {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.u32 [%0], %1;\n}" ::"l"(bits_),
+        "r"(word), "r"(uint32_t{condition})
+        : "memory");
+  }
+
+  DEVICE void store_if(bool condition, uint2 words) const {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\n@p st.global.v2.u32 [%0], {%1, %2};\n}" ::"l"(
+            bits_),
+        "r"(words.x), "r"(words.y), "r"(uint32_t{condition})
+        : "memory");
+  }
+
   // A prefetch yields no value, and L2 sees every write. So it may run before the launch that
   // writes these bytes has finished.
   DEVICE void prefetch() const { asm volatile("prefetch.global.L2 [%0];" ::"l"(bits_)); }
@@ -96,7 +114,7 @@ class GlobalAddress {
 
   // The address and the size are multiples of 16. Before sm_90 this does nothing.
   DEVICE void prefetch(uint32_t bytes) const {
-#if __CUDA_ARCH__ >= 900
+#if TARGET_ARCH >= 900
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_), "r"(bytes));
 #endif
   }

@@ -3,6 +3,12 @@
 
 #include "common/base.cuh"
 
+DEVICE uint32_t ld_shared_u8(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
 DEVICE uint32_t ld_shared_u16(uint32_t address) {
   uint32_t value;
   asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
@@ -41,6 +47,25 @@ DEVICE void ld_shared_v4(uint32_t (&words)[4], uint32_t address) {
 DEVICE void st_shared_v4(uint32_t address, const uint32_t (&words)[4]) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+DEVICE void st_shared_sums(uint32_t address, const float* four) {
+  st_shared_v4(address, {__float_as_uint(four[0]), __float_as_uint(four[1]),
+                         __float_as_uint(four[2]), __float_as_uint(four[3])});
+}
+
+DEVICE void add_shared_sums(float (&sums)[4], uint32_t address) {
+  uint32_t four[4];
+  ld_shared_v4(four, address);
+#pragma unroll
+  for (int index = 0; index < 4; ++index) sums[index] += __uint_as_float(four[index]);
+}
+
+DEVICE void ldmatrix_x2(uint32_t (&matrices)[2], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(matrices[0]), "=r"(matrices[1])
+               : "r"(address)
                : "memory");
 }
 

@@ -83,7 +83,7 @@ class SplitK {
         sent[index] = part ? even[index] : odd[index];
       }
       if constexpr (kKWarpgroups > 1) {
-        store_sums(others + pair * kPairBytes, sent);
+        st_shared_sums(others + pair * kPairBytes, sent);
       } else {
         st_async_v4(others + pair * kPairBytes, sent, mapa(barriers, part ^ 1));
       }
@@ -92,7 +92,7 @@ class SplitK {
     arrive_and_wait(barriers, k_warpgroup, kKWarpgroups > 1 ? 0 : kPairs * kWarpBytes);
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      add_sums(kept[pair], slots + k_warpgroup * kSlotBytes + pair * kPairBytes);
+      add_shared_sums(kept[pair], slots + k_warpgroup * kSlotBytes + pair * kPairBytes);
       epilogue.store(pair * 2 + part, kept[pair], scales[pair], lane);
     }
   }
@@ -117,18 +117,6 @@ class SplitK {
   }
 
   DEVICE bool reuses_stages() const { return buffer_offset_ == Smem<Config>::kStagesAt; }
-
-  static DEVICE void store_sums(uint32_t address, const float* four) {
-    st_shared_v4(address, {__float_as_uint(four[0]), __float_as_uint(four[1]),
-                           __float_as_uint(four[2]), __float_as_uint(four[3])});
-  }
-
-  static DEVICE void add_sums(float (&sums)[4], uint32_t address) {
-    uint32_t four[4];
-    ld_shared_v4(four, address);
-#pragma unroll
-    for (int index = 0; index < 4; ++index) sums[index] += __uint_as_float(four[index]);
-  }
 
   // Says that this warp has sent its sums, and waits for those of its own panels.
   static DEVICE void arrive_and_wait(uint32_t barriers, uint32_t k_warpgroup,
@@ -155,7 +143,7 @@ class SplitK {
       const uint32_t address = first_slot + local * parts() * kSlotBytes;
       const float* four = acc + panel * 4;
       if (rank == cluster_ctarank()) {
-        store_sums(address, four);
+        st_shared_sums(address, four);
       } else {
         st_async_v4(mapa(address, rank), four, mapa(barriers + local * kBarrierBytes, rank));
       }
@@ -185,8 +173,8 @@ class SplitK {
       for (uint32_t sender = 0; sender < parts(); ++sender) {
 #pragma unroll
         for (int at = 0; at < kAtOnce; ++at) {
-          add_sums(sums[at],
-                   slots + min(first + at, owned - 1) * panel_bytes + sender * kSlotBytes);
+          add_shared_sums(sums[at],
+                          slots + min(first + at, owned - 1) * panel_bytes + sender * kSlotBytes);
         }
       }
       // A panel past the last has no token inside the tile, so nothing of it is stored.

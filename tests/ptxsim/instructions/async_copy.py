@@ -57,6 +57,15 @@ def wait_for_copies(op):
     return wait_group(op.name.rpartition(".")[0], int(op.operands[0], 0))
 
 
+def _source_size(op, width):
+    """The last operand may be a number of bytes, or a predicate that asks for none."""
+    operand = op.operands[3 if len(op.operands) > 3 else 2]
+    if getattr(op.scope.find(operand), "bits", None) != 1:
+        return op.source(operand, "u32")
+    ignores_source = op.source(operand, "pred")
+    return lambda warp: np.where(ignores_source(warp), 0, width)
+
+
 @instruction("cp.async")
 def copy_per_thread(op):
     load_store.ignore_caching(op)
@@ -64,7 +73,7 @@ def copy_per_thread(op):
     op.need("global")
     destination, source = map(op.address, op.operands[:2])
     width = int(op.operands[2], 0)
-    source_bytes = op.source(op.operands[3 if len(op.operands) > 3 else 2], "u32")
+    source_bytes = _source_size(op, width)
 
     def run(warp, lanes):
         report, shared, queue = warp.cluster.report, warp.block.shared, warp.queue("cp.async")

@@ -39,7 +39,22 @@ def _multiplier(op, left, right):
 @instruction("mma.sync.aligned.m16n8k32")
 def multiply_fp8(op):
     require(op.types == ["f32", "e4m3", "e4m3", "f32"], Rule.UNKNOWN, op.types)
-    return _multiplier(op, *[lambda warp, rows: E4M3[rows]] * 2)
+    if len(op.operands) == 4:
+        return _multiplier(op, *[lambda warp, rows: E4M3[rows]] * 2)
+    for qualifier in ("kind::mxf8f6f4", "block_scale", "scale_vec::1X", "ue8m0"):
+        op.need(qualifier)
+
+    def with_unit_scales(register):
+        """With a scale of 1 in every byte of every lane, the selectors do not matter."""
+        read = op.source(register, "b32")
+
+        def values(warp, rows):
+            require(np.all(read(warp) == 0x7F7F7F7F), Rule.UNKNOWN, "FP8 scales other than 1")
+            return E4M3[rows]
+
+        return values
+
+    return _multiplier(op, with_unit_scales(op.operands[4]), with_unit_scales(op.operands[6]))
 
 
 @instruction("mma.sync.aligned.m16n8k64")

@@ -1,0 +1,114 @@
+"""The ring family's kernels, and the problems that they suit."""
+
+from dataclasses import dataclass
+
+from hybrid_fp4.core import fp8
+from hybrid_fp4.core.kernel import Family
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import ARCHITECTURES, Target
+from hybrid_fp4.ptx_kernels.base import PtxKernel, unaligned_rows
+from hybrid_fp4.ptx_kernels.ring import launches, time_model
+from hybrid_fp4.ptx_kernels.ring.tile import TileConfig
+from hybrid_fp4.ptx_kernels.runtime.launch import Program
+
+_CAPABILITIES = frozenset(target.capability for target in ARCHITECTURES.values())
+_FEW_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class RingKernel(PtxKernel):
+    tile: TileConfig
+    streams: bool = False
+    """Stream-K for the tiles that do not fill a wave."""
+
+    @property
+    def name(self) -> str:
+        tile = self.tile
+        name = f"ring_{tile.block_m}x{tile.weight_rows}_w{tile.warps}"
+        return name + "_fp8" * tile.in_fp8 + "_streamk" * self.streams
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        return self.tile.in_fp8
+
+    def declines(self, problem: Problem, target: Target) -> str | None:
+        if target.capability not in _CAPABILITIES:
+            return f"the ring kernels are not built for {target.arch}"
+        if reason := unaligned_rows(problem):
+            return reason
+        if self.rounds_to_fp8 and (not target.has_fp8_cores or target.has_tensor_memory):
+            return f"{target.arch} has no FP8 mma.sync"
+        if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
+            return reason
+        if not self.tile.fits(problem, target):
+            return "too few stages of the tile fit in smem"
+        if self.streams and problem.form != "dense":
+            return "stream-K is for plain and dual GEMMs"
+        return None
+
+    def estimate(self, problem: Problem, target: Target) -> float:
+        return time_model.estimate(problem, target, self.tile, self.streams)
+
+    def program(self, problem: Problem, target: Target) -> Program:
+        return launches.describe(problem, target, self.tile, self.streams)
+
+
+TILES = (
+    # Narrow tiles fill the card from a small N, with no second launch.
+    *(TileConfig(m, 16, row_warps=1, k_warps=8) for m in (8, 16)),
+    *(TileConfig(m, 32, row_warps=2, k_warps=4) for m in (16, 32)),
+    *(TileConfig(m, 48, row_warps=3, k_warps=4) for m in (16, 32, 40)),
+    TileConfig(16, 64, row_warps=4, k_warps=4),
+    *(TileConfig(m, 64, row_warps=2, k_warps=4) for m in (32, 40)),
+    TileConfig(64, 64, row_warps=4, k_warps=2),
+    *(TileConfig(m, 128, row_warps=4, k_warps=2) for m in (16, 32, 48, 64)),
+    *(TileConfig(m, 256, row_warps=8, k_warps=2) for m in (16, 32, 48)),
+    TileConfig(64, 192, row_warps=6, k_warps=2),
+    TileConfig(128, 128, row_warps=8),
+    *(TileConfig(m, 256, row_warps=8) for m in (64, 96, 128)),
+    # CTAs that share an SM hide each other's start and end, which matters where K is short.
+    *(
+        TileConfig(m, 128, row_warps=4, ctas_per_sm=n)
+        for m, n in ((16, 4), (32, 3), (48, 3), (80, 2))
+    ),
+    TileConfig(64, 128, row_warps=4, k_warps=2, in_fp8=True),
+    *(TileConfig(m, 256, row_warps=8, in_fp8=True) for m in (64, 128)),
+)
+KERNELS = (
+    *map(RingKernel, TILES),
+    *(
+        RingKernel(tile, streams=True)
+        for tile in TILES
+        if tile.weight_rows >= 32 and tile.ctas_per_sm <= 2
+    ),
+)
+
+
+def _unsuited(problem: Problem, target: Target) -> str | None:
+    if target.capability == 90:
+        return "wgmma is faster"
+    if target.has_tensor_memory and problem.a_format == "fp4":
+        return "tcgen05 multiplies NVFP4 tokens as they are"
+    if problem.form == "list":
+        return None
+    matrices = problem.count if problem.form == "experts" else 1
+    has_many = problem.shapes[0][0] > _FEW_TOKENS * matrices
+    # By the published rates, tcgen05 repays writing the weights out at 200 to 250 tokens.
+    if has_many and target.has_tensor_memory:
+        return f"over {_FEW_TOKENS} tokens, dequantizing the weights once should win"
+    # Triton issues the same MMA there. For sm_121 it does so only from release 3.8.
+    is_scaled = target.capability == 120 and problem.a_format == "fp4"
+    if has_many and is_scaled and problem.form == "dense":
+        return f"over {_FEW_TOKENS} tokens, tl.dot_scaled should be as fast"
+    return None
+
+
+FAMILY = Family(
+    "ring",
+    "ptx",
+    KERNELS,
+    _CAPABILITIES,
+    run_on=frozenset({90}),
+    unsuited=_unsuited,
+    copy_time=time_model.copy_time,
+)
