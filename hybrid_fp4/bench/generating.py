@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from hybrid_fp4.bench.measure import FP8_OURS, Row, WrongResultError
-from hybrid_fp4.models.conversion import quantize_model
-from hybrid_fp4.models.labels import layers_of
+from hybrid_fp4.convert.quantize_model import quantize_model
+from hybrid_fp4.replace.layers import nvfp4_layers
 
 MODELS: dict[str, dict[str, Any]] = {
     "Llama 3 8B": {
@@ -125,7 +125,7 @@ def compare(
     for contender, title in _TITLES.items():
         if contender == "auto":
             quantize_model(model, ignore=["lm_head", *(["mlp.gate"] if _is_sparse(model) else [])])
-        for layer in layers_of(model).values():
+        for layer in nvfp4_layers(model).values():
             layer.allow_fp8 = contender == FP8_OURS
         for batch in _BATCHES:
             generation = Generation(model, prompts[:batch], _STEPS)

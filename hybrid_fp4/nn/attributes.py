@@ -4,7 +4,12 @@ from typing import Any, ClassVar
 
 import torch
 
-# Everything that one of the layers takes, has or saves.
+from hybrid_fp4.core.errors import require_bool
+
+MODES = ("16bit", "fp4")
+"""The values of `activations`: W4A16 and W4A4."""
+
+# Every name that some layer has as an argument, an attribute or a key of its state.
 _KNOWN = frozenset(
     (
         *("weight", "weight_scale", "weight_scale_2", "codes", "block_scales", "global_scale"),
@@ -17,10 +22,11 @@ _KNOWN = frozenset(
 
 
 class GuardedModule(torch.nn.Module):
-    """A module takes any attribute, so a setting of another kind of layer would do nothing."""
+    """Refuses an assignment that would do nothing, such as of another kind of layer's setting."""
 
     _assignable: ClassVar[tuple[str, ...]] = ()
     _fixed: ClassVar[tuple[str, ...]] = ()
+    """These may be set once, and after that only to the value that they have."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._fixed:
@@ -42,9 +48,24 @@ class GuardedModule(torch.nn.Module):
             super().__setattr__(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
-        """Subclasses check the value first."""
+        """Checks the value and stores it. A subclass adds the checks of its own attributes."""
+        if name == "activations":
+            check_mode(value)
+        elif name in ("allow_fp8", "weights_on_input"):
+            require_bool(name, value)
         super().__setattr__(name, value)
 
     def _title(self) -> str:
         """What errors call the layer."""
         return f"the NVFP4 layer {type(self).__name__}"
+
+
+def check_mode(activations: str, allowed: tuple[str, ...] = MODES) -> None:
+    if activations not in allowed:
+        raise ValueError(f"activations must be one of {', '.join(allowed)}, got {activations!r}")
+
+
+def with_current_names(state: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """Updates a layer's attributes as an earlier release pickled them."""
+    renamed = {"_activations": "activations", "fused_form": "fused_layout"}
+    return defaults | {renamed.get(name, name): value for name, value in state.items()}

@@ -1,4 +1,4 @@
-"""`Experts`."""
+"""`Experts`: the MLPs of a mixture-of-experts layer."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -11,8 +11,9 @@ from hybrid_fp4.api.autograd import refuse_backward
 from hybrid_fp4.api.call import MoeCall, Options
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
-from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
+from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
+from hybrid_fp4.nn.attributes import with_current_names
 from hybrid_fp4.nn.inputs import (
     as_autocast_asks,
     as_rows,
@@ -20,35 +21,48 @@ from hybrid_fp4.nn.inputs import (
     like_input,
     shared_input_scale,
 )
-from hybrid_fp4.nn.projection import FLOATS, Projection, as_parameter, check_mlp, check_mode
-from hybrid_fp4.nn.state import StoredLayer
-from hybrid_fp4.nn.stored import PARTS
+from hybrid_fp4.nn.projection import FLOATS, Projection, as_parameter, check_mlp
+from hybrid_fp4.nn.state_dict.modelopt import PARTS
+from hybrid_fp4.nn.state_dict.save_load import StateDictLayer
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
+_SETTINGS = ("activation", "activations", "weights_on_input", "allow_fp8")
 
 
-class Experts(StoredLayer):
-    """The MLPs of an MoE layer, on the grouped products. The host never reads the routing.
+class Experts(StateDictLayer):
+    """The experts of an MoE layer, run as grouped GEMMs with no host synchronization.
 
-    `gate_proj` and `up_proj` are [E, I, H], and `down_proj` is [E, H, I]. If `gate_proj` is None,
-    an expert is `down_proj(activation(up_proj(x)))`. `biases` and `input_scales` have an entry for
-    each of the three. A bias is None or [E, N], and an input scale is None, a number, or one per
-    expert. With `weights_on_input`, as in Llama 4, the router's weight multiplies an expert's input
-    and not its output.
+    In W4A4, each of the two GEMMs quantizes its input with the largest input scale of any expert.
+    If there is none, or the scales are too far apart, each row gets a dynamic scale.
 
-    With `activations="fp4"`, each half of the layer quantizes its rows with the largest input scale
-    of any expert. Where there is none, or they lie too far apart, it fits one to each row.
+    Args:
+        gate_proj: An `NVFP4Tensor` [E, I, H]. With None, an expert has no gate, and computes
+            `down_proj(activation(up_proj(x)))`.
+        up_proj: An `NVFP4Tensor` [E, I, H].
+        down_proj: An `NVFP4Tensor` [E, H, I].
+        activation: As in `dual_gemm`, or with no gate as in `gemm`.
+        biases: For gate, up and down, each None or [E, N].
+        input_scales: For gate, up and down, each None, a number or [E].
+        activations: "16bit" for W4A16, or "fp4" for W4A4.
+        weights_on_input: Whether the router's weight multiplies an expert's input, as in Llama 4,
+            and not its output.
+        allow_fp8: As in `gemm`.
+
+    Example:
+        >>> sizes = (8, 96, 64), (8, 96, 64), (8, 64, 96)
+        >>> fp4.nn.Experts(*(fp4.quantize(torch.randn(size)) for size in sizes))
+        Experts(experts=8, hidden=64, intermediate=96, activation='silu', activations='16bit')
     """
 
-    _assignable = (*PROJECTIONS, *BIASES, "activation", "weights_on_input", "allow_fp8")
-    _fixed = ("activations", "num_experts")
+    _assignable = (*PROJECTIONS, *BIASES, *_SETTINGS)
+    _fixed = ("num_experts",)
 
     gate_proj_bias: torch.Tensor | None
     up_proj_bias: torch.Tensor | None
     down_proj_bias: torch.Tensor | None
     _mix_dtype: torch.dtype | None = None
-    """Of the experts' outputs and their sum, if not the input's."""
+    """The type of the experts' outputs and of their sum, where it is not the input's."""
 
     def __init__(
         self,
@@ -65,10 +79,6 @@ class Experts(StoredLayer):
     ) -> None:
         weights = gate_proj, up_proj, down_proj
         _check_parts(weights, biases, input_scales)
-        validate.check_activation(activation, gated=gate_proj is not None)
-        check_mode(activations)
-        require_bool("weights_on_input", weights_on_input)
-        require_bool("allow_fp8", allow_fp8)
         super().__init__()
         self.gate_proj = None if gate_proj is None else Projection(gate_proj, input_scales[0])
         self.up_proj, self.down_proj = map(Projection, (up_proj, down_proj), input_scales[1:])
@@ -79,24 +89,34 @@ class Experts(StoredLayer):
         self.activation = activation
         self.weights_on_input = weights_on_input
         self.allow_fp8 = allow_fp8
-        self._activations = activations
+        self.activations = activations
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A layer from an earlier release lacks the attributes that came later."""
-        super().__setstate__({"weights_on_input": False, "allow_fp8": False} | state)
+        super().__setstate__(with_current_names(state, weights_on_input=False, allow_fp8=False))
         for name in BIASES:
             if not hasattr(self, name):
                 self.register_parameter(name, None)
 
-    @property
-    def activations(self) -> str:
-        return self._activations
-
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        """For each token of `hidden_states` [..., H], the weighted sum of the experts that it
-        picks. The other two are [..., k]. An index outside [0, E) adds nothing."""
+        """Compute, for each token, the weighted sum of the experts that it picks.
+
+        Args:
+            hidden_states: [..., H], as in `Linear.forward`.
+            top_k_index: The picks [..., k], in int32 or int64. One outside [0, E) adds nothing.
+            top_k_weights: The router's weight for each pick, [..., k].
+
+        Returns:
+            [..., H], in the type of `hidden_states`, or under autocast in autocast's type.
+
+        Example:
+            >>> moe = fp4.nn.Experts(*(fp4.quantize(torch.randn(8, 64, 64)) for _ in range(3)))
+            >>> weights, index = torch.randn(5, 8).softmax(-1).topk(2)
+            >>> moe(torch.randn(5, 64), index, weights).shape
+            torch.Size([5, 64])
+        """
         # To look these up as attributes would take a microsecond.
         projections: Any = self._modules
         up = projections["up_proj"].current_weight()
@@ -105,7 +125,9 @@ class Experts(StoredLayer):
         hidden_states = as_autocast_asks(hidden_states)
         result = self._mix(as_rows(hidden_states), as_rows(top_k_index), as_rows(top_k_weights))
         if torch.is_grad_enabled():
-            result = refuse_backward(result, top_k_weights, *(getattr(self, one) for one in BIASES))
+            result = refuse_backward(
+                result, top_k_weights, *(getattr(self, name) for name in BIASES)
+            )
         return like_input(result, hidden_states)
 
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -113,16 +135,16 @@ class Experts(StoredLayer):
         return custom_ops.experts(call) if is_traced(*call[1:-2]) else moe.experts(call)
 
     def as_call(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> MoeCall:
-        """The layer's work on two-dimensional inputs."""
+        """Packs two-dimensional inputs and the layer's tensors into the record that runs."""
         projections: Any = self._modules
         gate, up, down = self.gate_proj, projections["up_proj"], projections["down_proj"]
         if gate is None:
-            readers, b, b2 = [up], up.current_weight(), None
+            first, b, b2 = [up], up.current_weight(), None
             bias, bias2 = self.up_proj_bias, None
         else:
-            readers, b, b2 = [gate, up], gate.current_weight(), up.current_weight()
+            first, b, b2 = [gate, up], gate.current_weight(), up.current_weight()
             bias, bias2 = self.gate_proj_bias, self.up_proj_bias
-        quantizes = self._activations == "fp4"
+        quantizes = self.activations == "fp4"
         return MoeCall(
             Options(self.activation, self._mix_dtype or x.dtype, self.allow_fp8),
             x,
@@ -134,7 +156,7 @@ class Experts(StoredLayer):
             bias,
             bias2,
             self.down_proj_bias,
-            shared_input_scale(*readers) if quantizes else None,
+            shared_input_scale(*first) if quantizes else None,
             shared_input_scale(down) if quantizes else None,
             quantizes,
             self.weights_on_input,
@@ -155,19 +177,17 @@ class Experts(StoredLayer):
             self._check_replacement(name, value)
         elif name == "activation":
             validate.check_activation(value, gated=self.gate_proj is not None)
-        elif name not in BIASES:
-            require_bool(name, value)
-        elif value is not None:
+        elif name in BIASES and value is not None:
             if (projection := getattr(self, name.removesuffix("_bias"))) is None:
                 raise ValueError(f"{name} must be None, since gate_proj is None")
             if isinstance(value, torch.nn.Parameter) and value.ndim == 1:
-                # A state holds a bias for each expert.
+                # One bias for all experts is repeated, since a state holds one for each.
                 validate.check_bias(value, projection.weight, name)
                 value = as_parameter(value.expand(self.num_experts, -1))
         super()._assign(name, value)
 
     def _check_replacement(self, name: str, value: Any) -> None:
-        """Only a projection's buffers are read, so an adapter around it would do nothing."""
+        """Refuses an adapter: only a projection's buffers are read, so it would have no effect."""
         if hasattr(self, name):
             old, new = (
                 projection.codes.shape if isinstance(projection, Projection) else projection
@@ -180,8 +200,10 @@ class Experts(StoredLayer):
                 )
 
     def _fqn_modifiers(self) -> dict[str, str]:
-        """torch's `get_model_state_dict` looks up each part of a key as an attribute. This hook of
-        its own tells it to look for an expert's number in `_by_number`."""
+        """A hook of torch's `get_model_state_dict`, which looks up each part of a key.
+
+        An expert's number is no attribute of the layer, so this sends the lookup to `_by_number`.
+        """
         return dict.fromkeys(map(str, self._expert_numbers()), "_by_number")
 
     @property
@@ -201,7 +223,7 @@ class Experts(StoredLayer):
         unusual = "".join(f", {option}" for option, holds in options.items() if holds)
         return (
             f"{type(self).__name__}({experts=}, {hidden=}, {intermediate=}, "
-            f"activation={self.activation!r}, activations={self._activations!r}{unusual})"
+            f"activation={self.activation!r}, activations={self.activations!r}{unusual})"
         )
 
 

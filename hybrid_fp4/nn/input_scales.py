@@ -19,6 +19,7 @@ _WIDEST_SHARED_RANGE = 64
 
 
 def as_input_scale(value: GlobalScale, weight: NVFP4Tensor) -> torch.Tensor:
+    """Checks a user's input scale, and returns it as an fp32 tensor beside the weight."""
     stack = weight.shape[:-2]
     if isinstance(value, torch.Tensor) and value.numel() not in (1, math.prod(stack)):
         per_expert = f" or {list(stack)}" if stack else ""
@@ -33,7 +34,7 @@ def as_input_scale(value: GlobalScale, weight: NVFP4Tensor) -> torch.Tensor:
 
 
 def is_calibrated(input_scale: torch.Tensor | None) -> bool:
-    """Whether the largest of these scales can serve for all."""
+    """Whether the largest of these scales can serve for all. If not, dynamic scales are used."""
     if input_scale is None or input_scale.is_meta or is_fake(input_scale):
         return False
     scales = input_scale.double()

@@ -1,4 +1,4 @@
-"""From a layer's input to the operand of a product, and from its result back."""
+"""Turns a layer's input into the operand of a GEMM, and the GEMM's result into the layer's."""
 
 import math
 
@@ -14,7 +14,7 @@ from hybrid_fp4.nn.projection import FLOATS, Projection
 
 
 def as_autocast_asks(x: torch.Tensor) -> torch.Tensor:
-    """A layer's input in the type of its result, which under autocast is autocast's."""
+    """Casts a layer's input to autocast's type, if autocast is on for its device."""
     # torch raises if it is asked about autocast on the meta device.
     if private.any_autocast_is_enabled() and not x.is_meta:
         kind = x.device.type
@@ -23,22 +23,23 @@ def as_autocast_asks(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def operand(x: torch.Tensor, mode: str, *readers: Projection) -> NVFP4Tensor | torch.Tensor:
-    """The `a` of a product, for `x` [..., K]. If it is quantized, its rows are joined.
+def operand(x: torch.Tensor, mode: str, *projections: Projection) -> NVFP4Tensor | torch.Tensor:
+    """Returns the `a` of a GEMM for `x` [..., K], which `projections` will multiply.
 
-    With no input scale, each row gets its own, so no row affects another.
+    In W4A4 it is [rows, K]. Without an input scale each row gets a dynamic scale, so that no row
+    affects another.
     """
     if mode == "16bit":
         return x.bfloat16() if x.dtype is torch.float32 else x
-    scale = shared_input_scale(*readers)
+    scale = shared_input_scale(*projections)
     return quantize(as_rows(x), scale, per_row=scale is None)
 
 
-def shared_input_scale(*readers: Projection) -> torch.Tensor | None:
-    """The largest, which clips nothing that any of their matrices was calibrated for."""
+def shared_input_scale(*projections: Projection) -> torch.Tensor | None:
+    """Returns the largest input scale, which clips no value that any of them was calibrated on."""
     largest = None
-    for reader in readers:
-        if (scale := reader.scale_in_use()) is not None:
+    for projection in projections:
+        if (scale := projection.scale_in_use()) is not None:
             largest = scale if largest is None else torch.maximum(largest, scale)
     return largest
 
@@ -48,13 +49,13 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 
 
 def like_input(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """Gives a result the leading dimensions of `x`, and its place in autograd's graph."""
+    """Gives a result the leading dimensions of `x`, and a backward that raises if `x` needs one."""
     y = refuse_backward(y, x)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
 def check_input(name: str, x: torch.Tensor, weight: NVFP4Tensor) -> int:
-    """Returns the rows of `x`."""
+    """Raises if `x` does not fit the weight, and returns its number of rows."""
     require_tensor(name, x, FLOATS)
     # `weight.shape` would take longer than all of these checks.
     data = weight.data

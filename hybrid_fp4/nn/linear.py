@@ -1,4 +1,4 @@
-"""`Linear`."""
+"""`Linear`: the NVFP4 counterpart of `torch.nn.Linear`."""
 
 import copy
 from typing import Any, Self
@@ -7,27 +7,34 @@ import torch
 
 from hybrid_fp4.api import validate
 from hybrid_fp4.api.gemm import gemm
-from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
+from hybrid_fp4.nn.attributes import with_current_names
 from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
-from hybrid_fp4.nn.projection import Projection, as_parameter, check_mode
-from hybrid_fp4.nn.state import StoredLayer
+from hybrid_fp4.nn.projection import Projection, as_parameter
+from hybrid_fp4.nn.state_dict.save_load import StateDictLayer
 
 
-class Linear(StoredLayer, Projection):
-    """`x @ weight.T + bias`, for `x` [..., K] and `weight` [N, K], in the type of `x`.
+class Linear(StateDictLayer, Projection):
+    """A linear layer with an NVFP4 weight, for inference. It copies the tensors that it is given.
 
-    Under autocast, `x` is first cast to autocast's type.
+    Args:
+        weight: An `NVFP4Tensor` [N, K].
+        bias: [N], in fp16, bf16 or fp32.
+        input_scale: The global scale with which W4A4 quantizes inputs. Without one, each token
+            gets a dynamic scale.
+        activations: "16bit" for W4A16, or "fp4" for W4A4, which quantizes the input first.
+        allow_fp8: As in `gemm`.
 
-    With `activations="fp4"`, `x` is quantized first: with `input_scale`, or without one with a
-    global scale that fits each token. `allow_fp8` is passed to the product.
+    Example:
+        >>> layer = fp4.nn.Linear(fp4.quantize(torch.randn(32, 64)), activations="fp4")
+        >>> layer
+        Linear(in_features=64, out_features=32, bias=False, activations='fp4')
     """
 
-    _assignable = (*Projection._assignable, "bias", "allow_fp8")
-    _fixed = (*Projection._fixed, "activations", "in_features", "out_features")
+    _assignable = (*Projection._assignable, "bias", "activations", "allow_fp8")
+    _fixed = (*Projection._fixed, "in_features", "out_features")
 
     _name: str | None = None
-    allow_fp8 = False  # For a layer that was pickled before there was such an attribute.
 
     def __init__(
         self,
@@ -43,50 +50,56 @@ class Linear(StoredLayer, Projection):
         validate.check_operand("weight", weight.shape)
         if bias is not None:
             validate.check_bias(bias, weight)
-        check_mode(activations)
-        require_bool("allow_fp8", allow_fp8)
         super().__init__(weight, input_scale)
         self.out_features, self.in_features = weight.shape
         self.bias = as_parameter(bias)
         self.allow_fp8 = allow_fp8
-        self._activations = activations
+        self.activations = activations
 
-    @property
-    def activations(self) -> str:
-        return self._activations
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(with_current_names(state, allow_fp8=False))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Compute `x @ weight.T + bias`.
+
+        Args:
+            x: [..., K], in fp16, bf16 or fp32. For W4A16, fp32 is first rounded to bf16.
+
+        Returns:
+            [..., N], in the type of `x`, or under autocast in autocast's type.
+
+        Example:
+            >>> layer = fp4.nn.Linear(fp4.quantize(torch.randn(32, 64)))
+            >>> layer(torch.randn(2, 5, 64)).shape
+            torch.Size([2, 5, 32])
+        """
         # torch takes half a microsecond to find a parameter as an attribute.
         bias = self._parameters.get("bias")
-        return self._product(x, self.bias if bias is None else bias, None)
+        return self.multiply(x, self.bias if bias is None else bias)
 
-    def _product(
-        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None
+    def multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
     ) -> torch.Tensor:
+        """As `forward`, but with this bias, and with `out_dtype` as the result's type if given."""
         weight = self.current_weight()
         check_input("x", x, weight)
         x = as_autocast_asks(x)
-        a = operand(x, self._activations, self)
+        a = operand(x, self.activations, self)
         y = gemm(a, weight, bias=bias, out_dtype=out_dtype or x.dtype, allow_fp8=self.allow_fp8)
         return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
 
     def stand_in_for(self, name: str, dtype: torch.dtype) -> None:
-        """Takes on the name of a model's layer, for errors, and the type of its float weight."""
+        """Records the name of the layer that this one replaces, and the type of its weight."""
         self._name, self._dtype, self._weight = name, dtype, None
 
     def with_rows(self, weight: NVFP4Tensor, bias: torch.Tensor | None) -> Self:
-        """A layer that differs from this one only in its output features."""
+        """Returns a copy of the layer with another weight and bias, of any number of rows."""
         # A shallow copy would share the module's tables of buffers, parameters and hooks.
         layer = copy.deepcopy(self)
-        layer.hold(weight, self.input_scale)
+        layer.replace_buffers(weight, self.input_scale)
         layer.bias = as_parameter(bias)
         vars(layer)["out_features"] = weight.shape[0]
         return layer
-
-    def _assign(self, name: str, value: Any) -> None:
-        if name == "allow_fp8":
-            require_bool(name, value)
-        super()._assign(name, value)
 
     def _title(self) -> str:
         return f"the NVFP4 layer {self._name}" if self._name else super()._title()
@@ -97,6 +110,6 @@ class Linear(StoredLayer, Projection):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, activations={self._activations!r}"
+            f"bias={self.bias is not None}, activations={self.activations!r}"
             + (", allow_fp8=True" if self.allow_fp8 else "")
         )

@@ -1,4 +1,4 @@
-"""`GatedMLP`."""
+"""`GatedMLP`: three linear layers, of which the first two run as one GEMM."""
 
 from typing import Any
 
@@ -14,20 +14,32 @@ from hybrid_fp4.nn.attributes import GuardedModule
 from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
 from hybrid_fp4.nn.linear import Linear
 from hybrid_fp4.nn.projection import check_mlp
-from hybrid_fp4.nn.state import load_whole
+from hybrid_fp4.nn.state_dict.save_load import load_atomically
 
 
 class GatedMLP(GuardedModule):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, whose first half is one `dual_gemm`.
+    """A gated MLP whose gate, up projection and activation run as one `dual_gemm`.
 
-    Gate and up keep their own global scales and biases. They read one operand: if it is quantized,
-    then with the larger of their input scales. While either has a hook, or another module has taken
-    its place, they are called one by one. `allow_fp8=True` turns that on in all three layers.
+    Gate and up keep their own global scales and biases. In W4A4 they read one quantized input, with
+    the larger of their input scales. They are called separately while either has a hook, has been
+    replaced by another kind of module, or has other `activations`.
+
+    Args:
+        gate_proj: A `hybrid_fp4.nn.Linear` from H to I features.
+        up_proj: Another, of the same sizes and `activations`.
+        down_proj: A third, which takes I features.
+        activation: As in `dual_gemm`.
+        allow_fp8: True turns `allow_fp8` on in all three layers.
+
+    Example:
+        >>> sizes = (96, 64), (96, 64), (64, 96)
+        >>> layers = [fp4.nn.Linear(fp4.quantize(torch.randn(size))) for size in sizes]
+        >>> mlp = fp4.nn.GatedMLP(*layers, activation="gelu")
     """
 
     _assignable = ("activation", "allow_fp8")
 
-    load_state_dict = load_whole
+    load_state_dict = load_atomically
 
     def __init__(
         self,
@@ -43,9 +55,11 @@ class GatedMLP(GuardedModule):
             if not isinstance(layer, Linear):
                 raise TypeError(f"{name} must be a hybrid_fp4.nn.Linear, got {type(layer)}")
         check_mlp(gate_proj.weight, up_proj.weight, down_proj.weight)
-        if obstacle := obstacle_to_fusing(gate_proj, up_proj):
-            raise ValueError(obstacle)
-        validate.check_activation(activation, gated=True)
+        if gate_proj.activations != up_proj.activations:
+            raise ValueError(
+                f"up_proj must take {gate_proj.activations} activations, like gate_proj, "
+                f"got {up_proj.activations}"
+            )
         require_bool("allow_fp8", allow_fp8)
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = gate_proj, up_proj, down_proj
@@ -64,6 +78,19 @@ class GatedMLP(GuardedModule):
                 layer.allow_fp8 = allowed
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Compute `down_proj(activation(gate_proj(x)) * up_proj(x))`.
+
+        Args:
+            x: [..., H], as in `Linear.forward`.
+
+        Returns:
+            The result of `down_proj`, in the type of `x`, or under autocast in autocast's type.
+
+        Example:
+            >>> layers = [fp4.nn.Linear(fp4.quantize(torch.randn(64, 64))) for _ in range(3)]
+            >>> fp4.nn.GatedMLP(*layers)(torch.randn(5, 64)).shape
+            torch.Size([5, 64])
+        """
         # Looking these up as attributes would take a microsecond and a half.
         layers: Any = self._modules
         gate, up, down = layers["gate_proj"], layers["up_proj"], layers["down_proj"]
@@ -91,8 +118,6 @@ class GatedMLP(GuardedModule):
     def _assign(self, name: str, value: Any) -> None:
         if name == "activation":
             validate.check_activation(value, gated=True)
-        else:
-            require_bool(name, value)
         super()._assign(name, value)
 
     def extra_repr(self) -> str:
@@ -100,14 +125,5 @@ class GatedMLP(GuardedModule):
 
 
 def _is_plain(layer: torch.nn.Module) -> bool:
-    """Whether the dual product does all that a call of the layer would."""
+    """Whether `dual_gemm` does all that a call of the layer would."""
     return type(layer).forward is Linear.forward and not has_hooks(layer)
-
-
-def obstacle_to_fusing(gate_proj: Linear, up_proj: Linear) -> str | None:
-    if gate_proj.activations != up_proj.activations:
-        return (
-            f"up_proj must take {gate_proj.activations} activations, like gate_proj, "
-            f"got {up_proj.activations}"
-        )
-    return None

@@ -1,4 +1,4 @@
-"""An NVFP4 weight as a module's buffers."""
+"""`Projection`: an NVFP4 weight and its input scale, held as a module's buffers."""
 
 import warnings
 import weakref
@@ -22,25 +22,27 @@ from hybrid_fp4.core.tensor import (
     unchecked,
 )
 from hybrid_fp4.core.wrappers import has_values, is_wrapper
-from hybrid_fp4.nn import links
 from hybrid_fp4.nn.attributes import GuardedModule
 from hybrid_fp4.nn.input_scales import as_input_scale, is_calibrated
-from hybrid_fp4.nn.links import is_captured
-from hybrid_fp4.nn.stored import BLOCK_SCALES, StoredMatrix
-from hybrid_fp4.nn.views import views_of
-from hybrid_fp4.nn.watched import WatchedBuffer
+from hybrid_fp4.nn.state_dict import sync
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, StoredMatrix
+from hybrid_fp4.nn.state_dict.sync import is_captured
+from hybrid_fp4.nn.state_dict.views import views_of
+from hybrid_fp4.nn.state_dict.write_through import WriteThroughBuffer
 from hybrid_fp4.nn.weight import NVFP4LayerWeight
 
-MODES = ("16bit", "fp4")
 FLOATS = tuple(FLOAT_NAMES)
 
 _WEIGHT_BUFFERS = ("codes", "block_scales", "global_scale")
-# These are about one object in one process, so no copy or pickle of the layer takes them along.
-_TRANSIENT = ("_weight", "_unsettled", "_in_graphs", "_judged")
+# These attributes describe one object in one process, so copies and pickles leave them out.
+_TRANSIENT = ("_weight", "_pending", "_in_graphs", "_calibrated_for")
 
 
 class Projection(GuardedModule):
-    """A matrix or a stack of them, with the input scale of each if it has been calibrated."""
+    """Holds a matrix or a stack of them, each with an input scale if it was calibrated.
+
+    `Linear` is a projection with a `forward`, and `Experts` has up to three as its children.
+    """
 
     _assignable: ClassVar[tuple[str, ...]] = ("input_scale", *_WEIGHT_BUFFERS)
     _fixed: ClassVar[tuple[str, ...]] = ("weight", "weight_scale", "weight_scale_2", "calibrated")
@@ -51,13 +53,13 @@ class Projection(GuardedModule):
     _buffers: dict[str, Any]
     _calibrated: bool
     _weight: NVFP4Tensor | None
-    _unsettled: links.Unsettled
+    _pending: sync.PendingLinks
     _in_graphs: set[str]
-    """Whether a CUDA graph has captured the "weight", and the choice of an "input_scale"."""
-    _judged: tuple[torch.Tensor | None, int | None]
-    """The input scale that `_calibrated` is about, and its version at the time."""
+    """What CUDA graphs have captured: "weight", and "input_scale" once W4A4 has asked for it."""
+    _calibrated_for: tuple[torch.Tensor | None, int | None]
+    """The input scale for which `_calibrated` was computed, and its version at the time."""
     _dtype: Any = None
-    """Of the float weight that this one has replaced, if any."""
+    """The type of the float weight that this one replaced, if any."""
 
     def __init__(self, weight: NVFP4Tensor, input_scale: GlobalScale) -> None:
         super().__init__()
@@ -66,10 +68,10 @@ class Projection(GuardedModule):
         # A state dict holds these under other names, and in another layout.
         for name in (*_WEIGHT_BUFFERS, "input_scale"):
             self.register_buffer(name, None, persistent=False)
-        self.hold(weight, input_scale)
+        self.replace_buffers(weight, input_scale)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.settle()
+        self.flush()
         state = super().__getstate__() | {"_calibrated": self.calibrated}
         return {name: value for name, value in state.items() if name not in _TRANSIENT}
 
@@ -77,24 +79,24 @@ class Projection(GuardedModule):
         """Earlier releases stored a `calibrated` that could be out of date."""
         super().__setstate__({name: value for name, value in state.items() if name != "calibrated"})
         scale = self._buffers["input_scale"]
-        self._weight, self._unsettled, self._in_graphs = None, {}, set()
-        self._judged = scale, private.version_of(scale)
+        self._weight, self._pending, self._in_graphs = None, {}, set()
+        self._calibrated_for = scale, private.version_of(scale)
         if "_calibrated" not in state:
-            self._judge_input_scale()
+            self._update_calibrated()
 
     @property
     def weight(self) -> NVFP4Tensor:
-        """A view of the buffers, which is kept for as long as they are."""
+        """A view of the buffers. The same object is returned until a buffer is replaced."""
         return self._view_buffers() if is_compiling() else self.current_weight()
 
     def current_weight(self) -> NVFP4Tensor:
-        """The weight for a call of the layer. A subclass may have dressed `weight` up."""
+        """Returns the weight to run with. Unlike `weight`, no subclass overrides it."""
         buffers = self._buffers
         codes = buffers["codes"]
         if is_compiling():
             return NVFP4Tensor(codes, buffers["block_scales"], buffers["global_scale"])
-        if self._unsettled:
-            self.settle()
+        if self._pending:
+            self.flush()
         if not self._in_graphs and is_captured(codes):
             self._in_graphs.add("weight")
         weight = self._weight
@@ -114,24 +116,27 @@ class Projection(GuardedModule):
         scale = self._buffers["input_scale"]
         if scale is None or not has_values(scale) or is_wrapper(scale):
             return scale
-        return WatchedBuffer.over(scale, links.Link(scale, self._unsettled, self._judge_later()))
+        return WriteThroughBuffer.over(
+            scale, sync.Link(scale, self._pending, self._input_scale_callback())
+        )
 
     @property
     def calibrated(self) -> bool:
-        """Whether the largest input scale serves for all inputs.
+        """Whether the largest input scale can serve for all inputs.
 
-        The host decides that when the scale is written. A write that goes past both `input_scale`
-        and the state, such as one to an entry of `buffers()`, is noticed here.
+        The answer reads values on the host, so it is computed when the scale is written and then
+        cached. The version counter shows a write that bypassed both `input_scale` and the state,
+        such as one to an entry of `buffers()`.
         """
         if not is_compiling():
-            scale, (judged, version) = self._buffers["input_scale"], self._judged
-            is_new = scale is not judged or private.version_of(scale) != version
-            if is_new and links.is_quiet(self.codes):
-                self._judge_input_scale()
+            scale, (seen, version) = self._buffers["input_scale"], self._calibrated_for
+            is_new = scale is not seen or private.version_of(scale) != version
+            if is_new and sync.runs_eagerly(self.codes):
+                self._update_calibrated()
         return self._calibrated
 
     def scale_in_use(self) -> torch.Tensor | None:
-        """The one scale to quantize inputs with, or None if each row is to get its own."""
+        """Returns the scale to quantize inputs with, or None if each row gets a dynamic scale."""
         if not is_compiling() and self._in_graphs:
             self._in_graphs.add("input_scale")
         scale = self._buffers["input_scale"]
@@ -139,7 +144,7 @@ class Projection(GuardedModule):
             return None
         return scale.amax() if scale.ndim else scale
 
-    # torch's `get_model_state_dict` looks up each key of a state as an attribute.
+    # torch's `get_model_state_dict` looks up each key of a state as an attribute, hence these two.
 
     @property
     def weight_scale(self) -> torch.Tensor:
@@ -152,16 +157,16 @@ class Projection(GuardedModule):
         return self.global_scale
 
     def stored_matrices(self, is_repeat: bool = False) -> list[StoredMatrix]:
-        """See `views_of`."""
+        """Returns the tensors of the state. `views_of` explains `is_repeat`."""
         scale, weight = self._buffers["input_scale"], self.current_weight()
-        return views_of(weight, scale, self._unsettled, self._judge_later(), is_repeat)
+        return views_of(weight, scale, self._pending, self._input_scale_callback(), is_repeat)
 
-    def settle(self) -> None:
-        """Takes in what was written to a state through a raw address."""
-        links.settle_all(self._unsettled, self.codes)
+    def flush(self) -> None:
+        """Applies what was written to a state through a raw address."""
+        sync.flush_all(self._pending, self.codes)
 
-    def hold(self, weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> None:
-        """Takes a copy, since a later load writes in place, and must reach no other holder."""
+    def replace_buffers(self, weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> None:
+        """Holds copies, since a later load writes in place and must not change the originals."""
         stack, scale = weight.shape[:-2], weight.global_scale
         self._buffers.update(
             codes=own_copy(weight.data),
@@ -169,14 +174,15 @@ class Projection(GuardedModule):
             global_scale=own_copy(scale if has_row_scales(weight) else scale.expand(stack)),
             input_scale=None if input_scale is None else own_copy(input_scale.expand(stack)),
         )
-        self._weight, self._unsettled, self._in_graphs = None, {}, set()
-        self._judge_input_scale()
+        self._weight, self._pending, self._in_graphs = None, {}, set()
+        self._update_calibrated()
 
-    def overwrite(self, weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> None:
-        """Copies in place, so that a captured graph follows."""
+    def overwrite_buffers(self, weight: NVFP4Tensor, input_scale: torch.Tensor | None) -> None:
+        """Copies in place, so that a captured graph sees the new values."""
         buffers = self._buffers
         if not has_row_scales(self.current_weight()) and has_row_scales(weight):
-            # The scales need a larger buffer. Whoever holds the old ones keeps their codes too.
+            # The scales need a larger buffer. The other buffers are replaced too, so that an
+            # old `weight` that someone holds stays consistent.
             with torch.inference_mode(self.codes.is_inference()):
                 buffers.update(codes=self.codes.clone(), block_scales=self.block_scales.clone())
             buffers["global_scale"] = self._new_buffer(weight.global_scale.shape)
@@ -190,13 +196,13 @@ class Projection(GuardedModule):
             if buffers["input_scale"] is None:
                 buffers["input_scale"] = self._new_buffer(weight.shape[:-2])
             buffers["input_scale"].copy_(input_scale)
-            self._judge_input_scale()
+            self._update_calibrated()
 
     def is_in_a_graph(self) -> bool:
         return bool(self._in_graphs)
 
-    def lost_on_graphs(self, by_row: bool, input_scale: torch.Tensor | None) -> str | None:
-        """What about a state a captured graph could not follow, since it needs other launches."""
+    def change_that_graphs_miss(self, by_row: bool, input_scale: torch.Tensor | None) -> str | None:
+        """Says why a state would need other launches than a graph has captured, if it would."""
         if by_row and not has_row_scales(self.current_weight()):
             return "brings a global scale per row"
         offers_scale = "input_scale" in self._in_graphs and input_scale is not None
@@ -220,14 +226,14 @@ class Projection(GuardedModule):
             require_tensor(name, value, (old.dtype,))
             if value.shape != old.shape:
                 raise ValueError(f"{name} must be {list(old.shape)}, got {describe(value)}")
-            self.settle()
+            self.flush()
             self._buffers[name] = value
             return
         with torch.inference_mode(self.codes.is_inference()):
             self._buffers[name] = None if value is None else own_copy(value)
-        self._judge_input_scale()
+        self._update_calibrated()
 
-    def _judge_input_scale(self) -> None:
+    def _update_calibrated(self) -> None:
         scale = self._buffers["input_scale"]
         calibrated = is_calibrated(scale)
         if "input_scale" in self._in_graphs and calibrated != self._calibrated:
@@ -236,15 +242,15 @@ class Projection(GuardedModule):
                 "scale, so the CUDA graphs that hold the layer must be captured again",
                 stacklevel=2,
             )
-        self._calibrated, self._judged = calibrated, (scale, private.version_of(scale))
+        self._calibrated, self._calibrated_for = calibrated, (scale, private.version_of(scale))
 
-    def _judge_later(self) -> Callable[[], None]:
-        """A state must not keep the layer alive."""
-        reference = weakref.WeakMethod(self._judge_input_scale)
-        return lambda: (judge := reference()) and judge()
+    def _input_scale_callback(self) -> Callable[[], None]:
+        """Returns a weak `_update_calibrated`, so that a state does not keep the layer alive."""
+        reference = weakref.WeakMethod(self._update_calibrated)
+        return lambda: (update := reference()) and update()
 
     def _new_buffer(self, shape: Sequence[int]) -> torch.Tensor:
-        # Made in inference mode, it would stop a later load after the weight had changed.
+        # An inference tensor among normal buffers would make a later load fail halfway.
         with torch.inference_mode(self.codes.is_inference()):
             return torch.empty(shape, dtype=torch.float32, device=self.codes.device)
 
@@ -253,7 +259,7 @@ class Projection(GuardedModule):
         return NVFP4LayerWeight(*parts, self._title(), self._dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Every move and cast of a module comes through here. The buffers only move."""
+        """Every move and cast of a module comes through here. The buffers move but are not cast."""
 
         def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
             if any(tensor is buffer for buffer in self._buffers.values()):
@@ -262,7 +268,7 @@ class Projection(GuardedModule):
                     return tensor.to(trial.device)
             return fn(tensor)
 
-        self.settle()
+        self.flush()
         codes, scale = self.codes, self._buffers["input_scale"]
         super()._apply(keeping_bits, recurse)
         if self._dtype is not None:
@@ -270,14 +276,9 @@ class Projection(GuardedModule):
         if self.codes is not codes:
             self._in_graphs = set()
         if self._buffers["input_scale"] is not scale:
-            self._judge_input_scale()
+            self._update_calibrated()
         self._weight = None
         return self
-
-
-def check_mode(activations: str, allowed: Sequence[str] = MODES) -> None:
-    if activations not in allowed:
-        raise ValueError(f"activations must be one of {', '.join(allowed)}, got {activations!r}")
 
 
 def check_mlp(gate: NVFP4Tensor | None, up: NVFP4Tensor, down: NVFP4Tensor) -> None:

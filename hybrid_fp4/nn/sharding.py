@@ -24,14 +24,27 @@ _STYLES: dict[type, tuple[str | None, ...]] = {
 def shard(
     layer: Linear | GatedMLP | Experts, style: str | None = None, *, group: Any = None
 ) -> Any:
-    """A copy of this rank's part of `layer`, in the process group `group` or the default one.
+    """Copy this rank's part of a layer, for tensor or expert parallelism.
 
-    A `Linear` takes a `style`. With "column" it returns this rank's output features. With "row" it
-    takes this rank's input features, and every rank returns the whole result. A `GatedMLP` is
-    split by column and then by row, and `Experts` by "expert". On every rank, both take and return
-    what the whole layer does.
+    A `GatedMLP` is split by column and then by row. On every rank, its part takes and returns what
+    the whole layer does, and so does a part of `Experts`.
+
+    Args:
+        layer: A `Linear`, `GatedMLP` or `Experts`.
+        style: For a `Linear`, "column" gives a part that returns this rank's output features.
+            "row" gives one that takes this rank's input features, and returns the whole result.
+            It is None for a `GatedMLP`, and None or "expert" for `Experts`.
+        group: A `torch.distributed` process group, or None for the default one.
+
+    Returns:
+        A layer of the same kind, whose weights have the same bits.
+
+    Example:
+        >>> layer = fp4.nn.Linear(fp4.quantize(torch.randn(32, 64)))
+        >>> fp4.nn.shard(layer, "column").out_features  # on two ranks  # doctest: +SKIP
+        16
     """
-    # A model's layers may be of a subclass that computes the same.
+    # A converted model may hold a subclass of `Linear` that computes the same.
     is_linear = isinstance(layer, Linear) and type(layer).forward is Linear.forward
     if (styles := _STYLES.get(Linear if is_linear else type(layer))) is None:
         raise TypeError(
@@ -66,7 +79,7 @@ def shard(
 
 
 class RowParallelLinear(Linear):
-    """The ranks' sums are added in fp32, so that the result is still rounded once."""
+    """Holds some input features. The ranks' sums are added in fp32, and rounded once."""
 
     def __init__(
         self, weight: NVFP4Tensor, bias: torch.Tensor | None, group: Any, **options: Any
@@ -76,13 +89,13 @@ class RowParallelLinear(Linear):
         self._add_up = _all_reduce_in(group)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        sums = self._product(x, self.bias if self._adds_bias else None, torch.float32)
+        sums = self.multiply(x, self.bias if self._adds_bias else None, torch.float32)
         self._add_up(sums.detach())
         return sums.to(as_autocast_asks(x).dtype)
 
 
 class ParallelExperts(Experts):
-    """A run of the experts. Every rank sees all tokens, and the results are added in fp32.
+    """Holds a range of the experts. Every rank sees all tokens, and results are added in fp32.
 
     The experts keep their numbers, both in `top_k_index` and in the state dict.
     """
@@ -93,15 +106,15 @@ class ParallelExperts(Experts):
         own = _own_part(whole.num_experts, 1, "experts", group)
         projections = [getattr(whole, name) for name in PROJECTIONS]
         weights: list[Any] = [
-            one and NVFP4Tensor(*(part[own] for part in tensors_of(one.weight)))
-            for one in projections
+            projection and NVFP4Tensor(*(part[own] for part in tensors_of(projection.weight)))
+            for projection in projections
         ]
         biases = [getattr(whole, name) for name in BIASES]
         super().__init__(
             *weights,
             activation=whole.activation,
             biases=[None if bias is None else bias[own] for bias in biases],
-            # With the one scale of the whole stack, a part quantizes as the whole layer does.
+            # Each rank takes the scale of the whole stack, to quantize as the whole layer does.
             input_scales=[projection and projection.scale_in_use() for projection in projections],
             activations=whole.activations,
             weights_on_input=whole.weights_on_input,
@@ -121,12 +134,12 @@ class ParallelExperts(Experts):
 
 
 def _all_reduce_in(group: Any) -> Callable[[torch.Tensor], object]:
-    """A process group cannot be copied, and `deepcopy` shares a function."""
+    """Hides the group in a function, which `deepcopy` shares. A group cannot be copied."""
     return lambda sums: distributed.all_reduce(sums, group=group)
 
 
 def _own_features(size: int, group: Any) -> slice:
-    """Whole blocks of 16 if there are such, so that a column split can feed a row split."""
+    """Splits between blocks of 16 where possible, so that a column split can feed a row split."""
     return _own_part(size, 1 if size % BLOCK else BLOCK, "features", group)
 
 

@@ -1,4 +1,4 @@
-"""What a layer's `weight` is, for code that expects that of a `torch.nn.Linear`."""
+"""A layer's `weight`, as seen by code that expects the weight of a `torch.nn.Linear`."""
 
 import functools
 from dataclasses import dataclass
@@ -11,12 +11,14 @@ from hybrid_fp4.core.tensor import NVFP4Tensor, tensors_of
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class NVFP4LayerWeight(NVFP4Tensor):
-    """Answers questions about its size and place as a tensor would. For the rest of a tensor's
-    attributes, the error names the layer."""
+    """Reports its size and device as a tensor does.
+
+    Any other attribute of a tensor raises an error that names the layer.
+    """
 
     layer: str = "an NVFP4 layer"
     float_type: torch.dtype | None = None
-    """That of the weight which it has replaced in a model, after the model's casts."""
+    """The type of the float weight that it replaced. It follows the model's casts."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,7 +54,7 @@ class NVFP4LayerWeight(NVFP4Tensor):
         return self.data.numel() * 2
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Files name only the public class."""
+        """Pickles as a plain `NVFP4Tensor`, so that files name only the public class."""
         return NVFP4Tensor, tensors_of(self)
 
 

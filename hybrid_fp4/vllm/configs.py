@@ -1,7 +1,7 @@
-"""vLLM's own quantization configs, with our methods in place of their NVFP4 ones.
+"""Subclasses of vLLM's quantization configs, with our methods in place of their NVFP4 ones.
 
-vLLM's models test the class and the name of a config, so both are kept. So are the ignore lists,
-and the methods for FP8 layers and cache scales.
+vLLM's models test the class and the name of a config, so we keep both. vLLM also goes on handling
+ignore lists, FP8 layers and cache scales.
 """
 
 from typing import Any
@@ -19,15 +19,15 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.target import OLDEST_CAPABILITY
-from hybrid_fp4.models.scheme import (
+from hybrid_fp4.checkpoint.quant_config import (
     COMPRESSED_TENSORS,
     SIDE_FILE,
     Scheme,
     find_settings,
     read_scheme,
 )
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.target import OLDEST_CAPABILITY
 from hybrid_fp4.vllm import methods
 from hybrid_fp4.vllm.building import Builder
 from hybrid_fp4.vllm.options import NAME, read_options
@@ -35,10 +35,11 @@ from hybrid_fp4.vllm.options import NAME, read_options
 _LAYERS = "quantized_layers"
 
 
-class _Swapping:
+class _WithOurMethods:
     nvfp4_settings: dict[str, Any]
     nvfp4_scheme: Scheme
     online_quantization_config: Any
+    packed_modules_mapping: dict[str, list[str]]
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
@@ -51,6 +52,14 @@ class _Swapping:
         """The side file may hold a key that changes what the tensors mean."""
         super().maybe_update_config(model, hf_config, revision)  # type: ignore[misc]
         self.nvfp4_scheme = _scheme(self.nvfp4_settings, _read_side_file(model, revision))
+
+    def apply_vllm_mapper(self, mapper: Any) -> None:
+        """vLLM calls this where its model names layers differently from the checkpoint."""
+        super().apply_vllm_mapper(mapper)  # type: ignore[misc]
+        # A model's rules are written for the keys of tensors, and may need the dot after a layer.
+        keys = mapper.apply_list([f"{name}." for name in self.nvfp4_scheme.dynamic_layers])
+        names = frozenset(key.removesuffix(".") for key in keys)
+        self.nvfp4_scheme = self.nvfp4_scheme._replace(dynamic_layers=names)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         vllms_choice = super().get_quant_method  # type: ignore[misc]
@@ -65,7 +74,7 @@ class _Swapping:
             return methods.HybridFp4ModelOptMoE(self._builder(prefix, method.use_a16), method.moe)
         if isinstance(method, compressed_moe.CompressedTensorsW4A4Nvfp4MoEMethod):
             return methods.HybridFp4MoE(self._builder(prefix, method.use_a16), method.moe)
-        # This one is vLLM's to run, so it is made again with its kernel.
+        # vLLM runs this layer itself, so its method is made again, this time with a kernel.
         return vllms_choice(layer, prefix)
 
     def _builder(self, prefix: str, is_weight_only: bool) -> Builder:
@@ -78,27 +87,32 @@ class _Swapping:
                 f"--quantization {NAME} takes no --quantization-config; use --additional-config"
             )
         options = read_options(engine.additional_config, self.nvfp4_scheme)
-        # Latent attention reads this weight as its product with the identity, which must be exact.
+        # Latent attention gets this weight by multiplying the identity, which must be exact.
         if prefix.endswith("kv_b_proj"):
             options = options._replace(activations="16bit", allow_fp8=False)
-        return Builder(prefix, self.nvfp4_scheme, options, is_weight_only)
+        own = prefix.rpartition(".")[2]
+        merged = self.packed_modules_mapping.get(own, [own])
+        parts = [prefix.removesuffix(own) + part for part in merged]
+        return Builder(prefix, self.nvfp4_scheme.for_layer(parts, is_weight_only), options)
 
 
-class ModelOptConfig(_Swapping, modelopt.ModelOptNvFp4Config):
+class ModelOptConfig(_WithOurMethods, modelopt.ModelOptNvFp4Config):
     pass
 
 
-class ModelOptMixedConfig(_Swapping, modelopt.ModelOptMixedPrecisionConfig):
+class ModelOptMixedConfig(_WithOurMethods, modelopt.ModelOptMixedPrecisionConfig):
     pass
 
 
-class CompressedTensorsConfig(_Swapping, compressed_tensors.CompressedTensorsConfig):
+class CompressedTensorsConfig(_WithOurMethods, compressed_tensors.CompressedTensorsConfig):
     pass
 
 
 class _ListedInSideFile(ModelOptMixedConfig):
-    """An older mixed export lists its layers only in the side file. This config is empty until
-    vLLM says where the checkpoint is."""
+    """For an older mixed export, which lists its layers only in the side file.
+
+    The config is empty until vLLM says where the checkpoint is.
+    """
 
     def __init__(self) -> None:
         pass

@@ -29,18 +29,18 @@ class Window(NamedTuple):
 
 
 class RankLinear(torch.nn.Module):
-    """Zeros in the input meet the columns that lie outside the window, so those add nothing."""
+    """Pads its input with zeros, so that the loaded columns outside the window add nothing."""
 
-    def __init__(self, product: Linear, window: Window) -> None:
+    def __init__(self, linear: Linear, window: Window) -> None:
         super().__init__()
-        self.product = product
+        self.linear = linear
         before = window.start % BLOCK
-        self.padding = before, product.in_features - before - (window.stop - window.start)
+        self.padding = before, linear.in_features - before - (window.stop - window.start)
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if self.padding != (0, 0):
             x = functional.pad(x, self.padding)
-        return self.product._product(x, bias, None)
+        return self.linear.multiply(x, bias)
 
 
 class RankExperts(torch.nn.Module):
@@ -64,7 +64,7 @@ class RankExperts(torch.nn.Module):
 
 
 def padded(weight: NVFP4Tensor, rows: int, k: int) -> NVFP4Tensor:
-    """Each matrix grown to [rows, k] with zeros."""
+    """Returns the weight with each matrix padded with zeros to [rows, k]."""
     more_rows, more_k = rows - weight.shape[-2], k - weight.shape[-1]
     if not more_rows and not more_k:
         return weight

@@ -1,5 +1,8 @@
-"""vLLM's linear and MoE methods. They give its loader parameters to fill, and then trade those
-for one of our layers, which becomes `layer.nvfp4`."""
+"""Our linear and MoE methods for vLLM.
+
+Each gives vLLM's loader parameters to fill. After loading, it replaces them with one of our layers,
+which becomes `layer.nvfp4`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +21,7 @@ from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.epilogue import ACTIVATIONS, Activation, ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
-from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, PARTS, StoredMatrix
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, PARTS, StoredMatrix
 from hybrid_fp4.vllm.building import Builder, unfilled
 from hybrid_fp4.vllm.layers import Window
 from hybrid_fp4.warming import warmup
@@ -65,15 +68,15 @@ class HybridFp4Linear(LinearMethodBase):
             _register(layer, self.builder, "", part, parameter)
 
     def _load_window(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
-        """vLLM's loader cuts K evenly, and this rank's share begins or ends inside a block."""
+        """Replaces vLLM's loader, which cuts K evenly, where that would cut a block of 16."""
         blocks = self.window.blocks
         per_block = parameter.shape[1] // len(blocks)
         parameter.data.copy_(whole[:, blocks.start * per_block : blocks.stop * per_block])
 
     def process_weights_after_loading(self, layer: Any) -> None:
         layer.nvfp4 = self.builder.linear(_take(layer, self.builder, ""), self.widths, self.window)
-        # Models ask this for its device. It is the layer's own codes, and no copy.
-        layer.weight = layer.nvfp4.product.codes
+        # Some models read `weight.device`. This is the layer's own buffer, and no copy.
+        layer.weight = layer.nvfp4.linear.codes
         warmup(layer.nvfp4, self.max_tokens, dtype=self.dtype)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -90,7 +93,7 @@ class HybridFp4MoE(FusedMoEMethodBase):
         self.max_tokens = tokens * moe.dp_size * moe.pcp_size
 
     def maybe_roundup_sizes(self, hidden: int, inner: int, *_: Any) -> tuple[int, int]:
-        """If an even split would cut a block, ranks take whole ones, and the last get zeros."""
+        """Rounds a rank's share up to whole blocks. The last ranks are then padded with zeros."""
         _require_blocks(self.builder, "hidden size", hidden)
         _require_blocks(self.builder, "intermediate size", inner * self.moe.tp_size)
         if inner % BLOCK:
@@ -152,7 +155,7 @@ class HybridFp4MoE(FusedMoEMethodBase):
         warmup(layer.nvfp4, self.max_tokens, dtype=layer.params_dtype, top_k=layer.top_k)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """It describes weights to vLLM's modular kernels, which this method does not use."""
+        """Returns None: only vLLM's modular kernels need such a config."""
 
     def apply(
         self,
@@ -168,8 +171,7 @@ class HybridFp4MoE(FusedMoEMethodBase):
 
 
 class HybridFp4ModelOptMoE(HybridFp4MoE):
-    """vLLM's loader keeps the input scales of gate and up apart only for a class with "ModelOpt"
-    in its name."""
+    """vLLM loads separate input scales for gate and up only if "ModelOpt" is in the class name."""
 
     def uses_weight_scale_2_pattern(self) -> bool:
         return True

@@ -3,16 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hybrid_fp4.core.errors import UnsupportedError, require_bool
-from hybrid_fp4.models.scheme import Scheme
-from hybrid_fp4.nn.projection import MODES, check_mode
+from hybrid_fp4.checkpoint import w4a4
+from hybrid_fp4.checkpoint.quant_config import Scheme
 
 NAME = "hybrid_fp4"
-"""Of the quantization method, and of our key in the additional config."""
+"""The name of the quantization method, and our key in the additional config."""
 
 
 class Options(NamedTuple):
-    """They mean what they do in `load_model`."""
+    """Both mean what they do in `load_model`."""
 
     activations: str = "auto"
     allow_fp8: bool = False
@@ -25,12 +24,9 @@ def read_options(additional_config: Any, scheme: Scheme) -> Options:
             f"{NAME} in --additional-config takes {' and '.join(Options._fields)}, got {given!r}"
         )
     options = Options(**given)
-    check_mode(options.activations, ("auto", *MODES))
-    require_bool("allow_fp8", options.allow_fp8)
-    is_weight_only = True not in scheme.quantizes_inputs and not scheme.has_dynamic_inputs
-    if options.activations == "fp4" and is_weight_only:
-        raise UnsupportedError(
-            "activations='fp4' needs input scales, and the checkpoint is weight-only; "
-            "use 'auto' or '16bit'"
-        )
+    w4a4.check_options(*options)
+    has_dynamic_scales = scheme.has_dynamic_inputs or bool(scheme.dynamic_layers)
+    w4a4.refuse_weight_only(
+        options.activations, True in scheme.quantizes_inputs or has_dynamic_scales
+    )
     return options

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models.calibration import measure_importance
+from hybrid_fp4.convert.calibration import measure_importance
 from tests.support.checkpoints import TOKENS, logits, tiny_model
 from tests.support.helpers import CODE_VALUES, relative_error
 

@@ -12,7 +12,6 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models import placement
 from tests.support.checkpoints import DATA, FAMILIES, TOKENS, Export, logits, reloaded, tiny_model
 from tests.support.helpers import bits, relative_error
 
@@ -147,7 +146,7 @@ def test_a_linear_router_stays_unquantized(kind, router):
 
 
 def test_layers_whose_codes_would_not_survive_saving_are_left_alone():
-    model = tiny_model("qwen3_moe", num_experts=8, moe_intermediate_size=32)
+    model = tiny_model("qwen3_moe")
     model._weight_conversions = [
         WeightRenaming("o_matrix", "o_proj.weight"),
         WeightConverter("w2", "down_proj", operations=[Transpose()]),
@@ -197,7 +196,8 @@ def test_a_quantized_head_is_no_longer_tied(tmp_path):
 
 
 def test_half_a_conversion_saves_loads_and_resumes(tmp_path, monkeypatch):
-    model, install, installed = tiny_model("llama"), placement.replace, []
+    model, installed = tiny_model("llama"), []
+    install = model.set_submodule
 
     def interrupt_the_fifth(*arguments):
         if len(installed) == 4:
@@ -205,7 +205,7 @@ def test_half_a_conversion_saves_loads_and_resumes(tmp_path, monkeypatch):
         installed.append(install(*arguments))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(placement, "replace", interrupt_the_fifth)
+        patch.setattr(model, "set_submodule", interrupt_the_fifth)
         fp4.quantize_model(model)
     assert "interrupted" in model.nvfp4_skipped["model.layers.1.mlp.up_proj"]
     assert torch.equal(logits(reloaded(model, tmp_path)), logits(model))

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models.calibration import measure_importance
+from hybrid_fp4.convert.calibration import measure_importance
 from tests.support.checkpoints import TOKENS, Export, logits, reloaded, tiny_model
 from tests.support.helpers import relative_error
 

@@ -21,7 +21,7 @@ from tests.support.layers import unusual_experts
         ("llama", {"mlp_bias": True, "attention_bias": True}, fp4.nn.Linear),
         ("qwen3", {}, fp4.nn.GatedMLP),
         ("gemma2", {}, fp4.nn.GatedMLP),
-        ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 32}, fp4.nn.Experts),
+        ("qwen3_moe", {}, fp4.nn.Experts),
         ("mixtral", {"num_local_experts": 2}, fp4.nn.Experts),
     ],
 )
@@ -121,7 +121,7 @@ def test_what_is_left_alone_is_reported():
 
 
 def test_experts_with_another_gate_are_left_alone_and_refused(tmp_path):
-    model = tiny_model("qwen3_moe", num_experts=8, moe_intermediate_size=32, hidden_act="tanh")
+    model = tiny_model("qwen3_moe", hidden_act="tanh")
     with pytest.warns(UserWarning, match="Qwen3MoeExperts"):
         fp4.quantize_model(model).save_pretrained(tmp_path)
     assert torch.equal(logits(fp4.load_model(tmp_path, device="cpu")), logits(model))

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 import torch
+from transformers.utils import logging
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.checkpoint import w4a4
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.models import filling
 from tests.support.checkpoints import DATA, TOKENS, Export, logits
 from tests.support.helpers import relative_error
 
@@ -36,8 +37,8 @@ def test_an_export_as_it_was_written(tool, device, tmp_path):
     assert list(model.nvfp4_skipped) == ["lm_head"]
     assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {device}
     assert model.generate(TOKENS.to(device), max_new_tokens=3).shape == (2, 15)
-    w4a4 = fp4.load_model(DATA / tool, device=device, activations="fp4")
-    assert 0.02 < relative_error(logits(w4a4), wanted) < 0.25
+    in_fp4 = fp4.load_model(DATA / tool, device=device, activations="fp4")
+    assert 0.02 < relative_error(logits(in_fp4), wanted) < 0.25
 
 
 @tools
@@ -78,7 +79,7 @@ def test_the_state_is_the_checkpoints_own():
 @tools
 @pytest.mark.parametrize(("arch", "wanted"), [("sm_90", "16bit"), ("sm_100", "fp4")])
 def test_auto_takes_w4a4_with_input_scales_and_fp4_cores(tool, arch, wanted, monkeypatch, tmp_path):
-    monkeypatch.setattr(filling, "target_of", lambda device: ARCHITECTURES[arch])
+    monkeypatch.setattr(w4a4, "target_of", lambda device: ARCHITECTURES[arch])
     assert fp4.load_model(DATA / tool).nvfp4_activations == wanted
     export = Export(DATA / tool)
     export.tensors = {k: v for k, v in export.tensors.items() if "proj.input_" not in k}
@@ -212,9 +213,11 @@ def test_a_dtype_that_our_layers_cannot_take_is_refused(dtype):
         fp4.load_model(DATA / "modelopt", dtype=dtype)
 
 
-def test_transformers_switch_turns_the_progress_bar_off(capsys, monkeypatch):
-    for is_on in (True, False):
-        monkeypatch.setattr("transformers.utils.logging._tqdm_active", is_on)
+def test_transformers_switch_turns_the_progress_bar_off(
+    capsys,
+):
+    for is_on in (False, True):
+        (logging.enable_progress_bar if is_on else logging.disable_progress_bar)()
         fp4.load_model(DATA / "modelopt", device="cpu")
         assert ("Loading NVFP4" in capsys.readouterr().err) == is_on
 

@@ -1,5 +1,6 @@
 """transformers' own loader, accelerate's placement and lm-eval, with our layers."""
 
+import inspect
 import shutil
 
 import pytest
@@ -42,12 +43,16 @@ sys.modules["accelerate"] = None
 model = fp4.load_model({str(DATA / "compressed-tensors")!r}, device_map="cpu")
 from transformers import PreTrainedConfig
 from transformers.quantizers import AutoQuantizationConfig
-print(PreTrainedConfig.get_config_dict.__module__, AutoQuantizationConfig.from_dict.__module__)
+methods = PreTrainedConfig.get_config_dict, AutoQuantizationConfig.from_dict
+print(*(method.__code__.co_filename for method in methods), sep="\\n")
 # lm-eval does this with any model that it is given.
 AutoQuantizationConfig.from_dict(model.config.quantization_config)
 """
-    modules = ["transformers.configuration_utils", "transformers.quantizers.auto"]
-    assert run_python("-c", script).split() == modules
+    files = [
+        inspect.getfile(transformers.PreTrainedConfig),
+        inspect.getfile(AutoQuantizationConfig),
+    ]
+    assert run_python("-c", script).splitlines() == files
 
 
 @pytest.mark.parametrize(

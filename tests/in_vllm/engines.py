@@ -3,8 +3,8 @@
 import torch
 from vllm import SamplingParams
 
-from hybrid_fp4.models.scheme import read_scheme
-from hybrid_fp4.nn.stored import GLOBAL_SCALE
+from hybrid_fp4.checkpoint.quant_config import read_scheme
+from hybrid_fp4.nn.state_dict.modelopt import GLOBAL_SCALE
 from tests.support.checkpoints import DATA, Export
 
 PROMPTS = [list(range(3, 120, 9)), [7, 1, 99, 42, 42]]

@@ -15,7 +15,7 @@ from vllm.config import CompilationMode
 from vllm.platforms.cpu import CpuPlatform
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
 from tests.in_vllm.engines import (
     NEW_TOKENS,
     PROMPTS,

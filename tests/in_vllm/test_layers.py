@@ -156,8 +156,8 @@ def test_a_layer_holds_its_weight_once_and_is_warmed(monkeypatch):
         runner = build_experts(config_of("modelopt"), 32)
         experts = fill_experts(runner, served.random_stacks(EXPERTS, HIDDEN, 32))
     assert not [*dense.parameters(), *experts.parameters()]
-    assert dense.weight is dense.nvfp4.product.codes
-    assert dense.nvfp4.product.allow_fp8 and experts.nvfp4.experts.allow_fp8
+    assert dense.weight is dense.nvfp4.linear.codes
+    assert dense.nvfp4.linear.allow_fp8 and experts.nvfp4.experts.allow_fp8
     assert warmed == [
         (dense.nvfp4, 8, {"dtype": torch.bfloat16}),
         (experts.nvfp4, 8, {"dtype": torch.bfloat16, "top_k": 3}),

@@ -124,6 +124,19 @@ def test_the_parts_of_a_weight(kind):
         assert_saved_as_it_runs(layer, built(kind, None)[0], inputs)
 
 
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+def test_assigned_activations(device, kind):
+    torch.compiler.reset()
+    layer, inputs = built(kind, 0.001, device)
+    compiled, in_fp4 = torch.compile(layer, fullgraph=True, backend="eager"), layer(*inputs)
+    assert torch.equal(compiled(*inputs), in_fp4)
+    layer.activations = "16bit"
+    assert not torch.equal(layer(*inputs), in_fp4)
+    assert torch.equal(compiled(*inputs), layer(*inputs))
+    layer.activations = "fp4"
+    assert torch.equal(layer(*inputs), in_fp4)
+
+
 def test_one_bias_for_all_experts_is_saved_for_each():
     layer, inputs = unusual_experts("16bit", "cpu"), built("experts", None)[1]
     blank, before = copy.deepcopy(layer), layer(*inputs)
@@ -154,7 +167,7 @@ PARAMETER = torch.nn.Parameter(torch.ones(INNER))
         ("linear", "input_scale", -1.0),
         ("linear", "input_scale", torch.ones(3)),
         ("linear", "calibrated", False),
-        ("linear", "activations", "16bit"),
+        ("linear", "activations", "auto"),
         ("linear", "activation", "relu"),
         ("linear", "allow_fp8", "no"),
         ("linear", "out_features", 8),
@@ -165,7 +178,7 @@ PARAMETER = torch.nn.Parameter(torch.ones(INNER))
         ("experts", "input_scale", 0.1),
         ("experts", "input_scales", (0.1,) * 3),
         ("experts", "biases", (None,) * 3),
-        ("experts", "activations", "16bit"),
+        ("experts", "activations", "auto"),
         ("experts", "num_experts", 2),
         ("experts", "weights_on_input", "no"),
         ("experts", "gate_proj", None),

@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models.weight_reads import ReadableLinear
-from hybrid_fp4.nn import watched
+from hybrid_fp4.nn.state_dict import write_through
+from hybrid_fp4.replace.readable import ReadableLinear
 from tests.support.checkpoints import tiny_model
 from tests.support.helpers import bits, captured
 from tests.support.layers import (
@@ -239,7 +239,7 @@ def test_a_state_copies_only_block_scales_and_the_layer_keeps_none_of_it():
     state = layer.state_dict()
     assert state["3.up_proj.weight"].data_ptr() == layer.up_proj.weight.data[3].data_ptr()
     safetensors.torch.save(state)
-    copied = weakref.ref(watched._links[state["3.up_proj.weight_scale"]].values)
+    copied = weakref.ref(write_through._links[state["3.up_proj.weight_scale"]].values)
     gc.disable()
     try:
         del state
@@ -288,6 +288,7 @@ def receive_ahead(tensor):
 
 
 def run_rank(rank, store):
+    torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for transfer in (
         lambda tensor: distributed.broadcast(tensor, 0),

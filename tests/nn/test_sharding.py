@@ -7,7 +7,7 @@ import torch
 from torch import distributed
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models.weight_reads import ReadableLinear
+from hybrid_fp4.replace.readable import ReadableLinear
 from tests.support.layers import (
     EXPERTS,
     HIDDEN,
@@ -24,6 +24,7 @@ def test_two_ranks_give_the_whole_layers_result(tmp_path):
 
 
 def run_rank(rank, store):
+    torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     # 304 features are 19 blocks: 160 and 144, each beginning or ending inside a scale atom.

@@ -84,5 +84,7 @@ def tiny_model(kind, **options):
         "head_dim": 32,
         "initializer_range": 0.1,
     }
+    if kind == "qwen3_moe":  # By default it has 128 wide experts.
+        sizes |= {"num_experts": 8, "moe_intermediate_size": 32}
     config = transformers.AutoConfig.for_model(kind, **sizes | options)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()

@@ -6,7 +6,7 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.epilogue import Epilogue
-from hybrid_fp4.nn import stored
+from hybrid_fp4.nn.state_dict import modelopt
 from tests.support.layers import as_seen, random_weight
 
 INPUT_SCALE = 0.004
@@ -15,7 +15,7 @@ INPUT_SCALE = 0.004
 def as_stored(weight, scheme, input_scale=INPUT_SCALE):
     """By `stored.PARTS`."""
     matrix = copy.deepcopy(fp4.nn.Linear(weight, input_scale=input_scale).state_dict())
-    scalars = (stored.GLOBAL_SCALE, stored.INPUT_SCALE) if scheme.divides else ()
+    scalars = (modelopt.GLOBAL_SCALE, modelopt.INPUT_SCALE) if scheme.divides else ()
     return {part: 1 / value if part in scalars else value for part, value in matrix.items()}
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.models.scheme import DYNAMIC_INPUTS, read_scheme
-from hybrid_fp4.nn.stored import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE
+from hybrid_fp4.checkpoint import w4a4
+from hybrid_fp4.checkpoint.quant_config import DYNAMIC_INPUTS, read_scheme
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE
 from hybrid_fp4.vllm import building, plugin
 from hybrid_fp4.vllm.layers import Window
 from hybrid_fp4.vllm.options import Options, read_options
@@ -38,7 +39,8 @@ def as_while_loading():
 
 
 def builder(activations="16bit", scheme=MODELOPT, weight_only=False, allow_fp8=False):
-    return building.Builder("the.layer", scheme, Options(activations, allow_fp8), weight_only)
+    own = scheme.for_layer(["the.layer"], weight_only)
+    return building.Builder("the.layer", own, Options(activations, allow_fp8))
 
 
 def merged(parts, scheme=MODELOPT, device="cpu", input_scale=served.INPUT_SCALE):
@@ -74,7 +76,7 @@ def test_merged_parts_keep_their_global_scales(device, mode, scheme, k):
     bias = torch.randn(sum(widths)).bfloat16()
     with as_while_loading():
         layer = builder(mode, scheme).linear(merged(parts, scheme, device), widths, Window(0, k))
-    assert layer.product.in_features == 64
+    assert layer.linear.in_features == 64
     wanted = served.linear_result(x, parts, mode) + bias
     y = layer(x, bias.to(device)).cpu()
     for part, wanted_part in zip(y.split(widths, 1), wanted.split(widths, 1), strict=True):
@@ -86,7 +88,7 @@ def test_equal_global_scales_stay_one_number_and_padding_rows_give_zeros():
     tensors, x = merged(parts), inputs(3, 32, "cpu")
     tensors[GLOBAL_SCALE][2] = tensors[INPUT_SCALE][2] = torch.nan
     layer = builder("auto").linear(tensors, [8, 8], Window(0, 32))
-    assert layer.product.global_scale.ndim == 0
+    assert layer.linear.global_scale.ndim == 0
     assert_close(layer(x)[:, :16], served.linear_result(x, parts[:2]), 0.51)
     assert layer(x)[:, 16:].tolist() == [[0] * 8] * 3
 
@@ -193,6 +195,9 @@ def test_a_padded_linear_is_traced_whole():
         ("auto", 2, False, False, "16bit"),
         ("fp4", 0, True, False, "16bit"),
         ("auto", 2, True, True, "fp4"),
+        ("auto", 1, False, True, "fp4"),
+        ("auto", 2, True, ["the.layer"], "fp4"),
+        ("fp4", 2, True, ["another.layer"], "16bit"),
         ("auto", 1, False, False, None),
         ("fp4", 2, False, False, None),
     ],
@@ -200,14 +205,14 @@ def test_a_padded_linear_is_traced_whole():
 def test_the_mode_on_a_gpu_with_fp4_cores(
     monkeypatch, wanted, lacking, weight_only, dynamic, result
 ):
-    monkeypatch.setattr(building, "target_of", lambda _: types.SimpleNamespace(has_fp4_cores=True))
+    monkeypatch.setattr(w4a4, "target_of", lambda _: types.SimpleNamespace(has_fp4_cores=True))
     tensors = merged(served.random_parts([8, 8], 32))
     tensors[INPUT_SCALE][:lacking] = torch.nan
     scheme = read_scheme({"quant_algo": "NVFP4", DYNAMIC_INPUTS: dynamic})
     refusal = pytest.raises(ValueError, match=r"lacks input_scale of the\.layer")
     with contextlib.nullcontext() if result else refusal:
         layer = builder(wanted, scheme, weight_only, True).linear(tensors, [8, 8], Window(0, 32))
-        assert (layer.product.activations, layer.product.allow_fp8) == (result, True)
+        assert (layer.linear.activations, layer.linear.allow_fp8) == (result, True)
 
 
 @pytest.mark.parametrize("part", [CODES, BLOCK_SCALES, GLOBAL_SCALE])

@@ -1,0 +1,1 @@
+"""NVFP4 checkpoints: their files, configs and tensors. Nothing here imports transformers."""

@@ -1,0 +1,105 @@
+"""Wraps the methods of transformers' models that must know of NVFP4 layers.
+
+They are wrapped on the base class, since `quantize_model` may be given a part of a model and cannot
+reach the whole. A model with no NVFP4 layer behaves as before.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hybrid_fp4.api.quantize import concat, quantize
+from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales, take
+from hybrid_fp4.hf import private
+from hybrid_fp4.nn import Linear
+from hybrid_fp4.nn.projection import Projection
+
+
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Sends the calls of a method or class method to `wrapper`, with the original put first."""
+    member = inspect.getattr_static(owner, name)
+    original = getattr(member, "__func__", member)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapped) if isinstance(member, classmethod) else wrapped)
+
+
+@functools.cache
+def wrap_methods() -> None:
+    wrap(PreTrainedModel, "num_parameters", _num_parameters)
+    wrap(PreTrainedModel, "get_expanded_tied_weights_keys", _ties)
+    wrap(PreTrainedModel, private.RESIZE_HEAD_METHOD, _resized_head)
+
+
+def _num_parameters(
+    original: Callable[..., int],
+    model: Any,
+    only_trainable: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> int:
+    """transformers counts no buffers, and NVFP4 weights are buffers."""
+    count = original(model, only_trainable, *args, **kwargs)
+    if only_trainable:
+        return count
+    projections = (module for module in model.modules() if isinstance(module, Projection))
+    return count + sum(projection.weight.shape.numel() for projection in projections)
+
+
+def _ties(
+    original: Callable[..., dict[str, str]], model: Any, *args: Any, **kwargs: Any
+) -> dict[str, str]:
+    """Drops an NVFP4 head's tie from a model that has others, such as T5 between its embeddings.
+
+    The tie is kept in two cases, so that the layer raises its error. If it is the only tie,
+    conversion had turned `tie_word_embeddings` off, so the user has asked for it again. If the
+    shapes differ, the model has resized its embedding and relies on the tie to resize its head.
+    """
+    ties, modules = original(model, *args, **kwargs), model.named_modules(remove_duplicate=False)
+    packed = {f"{name}.weight" for name, module in modules if isinstance(module, Linear)}
+    others = {
+        target: source
+        for target, source in ties.items()
+        if target not in packed
+        or attrgetter(target)(model).shape != attrgetter(source)(model).shape
+    }
+    return others or ties
+
+
+def _resized_head(
+    original: Callable[..., Any], model: Any, old_lm_head: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Lets transformers resize a float copy, and then gives the old rows their bits back."""
+    if not isinstance(old_lm_head, Linear):
+        return original(model, old_lm_head, *args, **kwargs)
+    head, weight = old_lm_head, old_lm_head.current_weight()
+    in_floats: Any = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
+    in_floats.weight = torch.nn.Parameter(weight.dequantize(), requires_grad=False)
+    in_floats.bias = head.bias
+    resized = original(model, in_floats, *args, **kwargs)
+    if resized is in_floats:
+        return head
+    bias = None if head.bias is None else resized.bias.to(head.bias.dtype)
+    return head.with_rows(_with_new_rows(weight, resized.weight.detach()), bias)
+
+
+def _with_new_rows(weight: NVFP4Tensor, values: torch.Tensor) -> NVFP4Tensor:
+    """Cuts or extends `weight` to the rows of `values`, which begins with the same rows.
+
+    A checkpoint holds one global scale for a matrix, so new rows take that of the old ones.
+    """
+    rows = weight.shape[0]
+    if len(values) <= rows:
+        return take(weight, slice(len(values)))
+    if has_row_scales(weight):
+        return concat([weight, quantize(values[rows:])])
+    joined = concat([weight, quantize(values[rows:], weight.global_scale)])
+    return NVFP4Tensor(joined.data, joined.scales, weight.global_scale)

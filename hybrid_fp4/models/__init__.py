@@ -1,1 +1,0 @@
-"""Whole models: from a checkpoint, or converted in place."""

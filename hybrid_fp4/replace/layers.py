@@ -1,0 +1,26 @@
+"""Lists a model's layers, and records on the model which of them are NVFP4."""
+
+from typing import Any
+
+import torch
+
+from hybrid_fp4.nn import Experts, Linear
+
+
+def nvfp4_layers(model: torch.nn.Module) -> dict[str, Linear | Experts]:
+    """A layer that the model uses in several places is listed under each of its names."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: layer for name, layer in modules if isinstance(layer, (Linear, Experts))}
+
+
+def is_float_layer(module: torch.nn.Module) -> bool:
+    """Whether it may multiply by an unquantized matrix of its own, as a convolution does too."""
+    has_matrix = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+    return has_matrix and not isinstance(module, (torch.nn.Embedding, Experts))
+
+
+def record_outcome(model: Any, skipped: dict[str, str]) -> None:
+    """Sets the public attributes `nvfp4_activations` and `nvfp4_skipped`."""
+    modes = {layer.activations for layer in nvfp4_layers(model).values()}
+    model.nvfp4_activations = "mixed" if len(modes) > 1 else next(iter(modes), None)
+    model.nvfp4_skipped = skipped
