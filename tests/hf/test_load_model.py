@@ -1,20 +1,32 @@
-"""Real exports load to the model with decoded weights, and everything else is refused by name."""
+"""Real exports load as the model with decoded weights, and every tensor is accounted for."""
 
-import json
-import shutil
+import copy
 
 import pytest
 import torch
+import transformers
 from transformers.utils import logging
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.checkpoint import w4a4
-from hybrid_fp4.core.target import ARCHITECTURES
-from tests.support.checkpoints import DATA, TOKENS, Export, logits
+from tests.support.checkpoints import (
+    ATTENTION,
+    DATA,
+    EXPERT,
+    FAMILIES,
+    MLP,
+    TOKENS,
+    Export,
+    loaded_logits,
+    logits,
+    modelopt_logits,
+    quiet,
+    reloaded,
+    tiny_model,
+    tools,
+)
 from tests.support.helpers import relative_error
 
-tools = pytest.mark.parametrize("tool", ["modelopt", "compressed-tensors"])
-MLP, EXPERT = "model.layers.0.mlp", "model.layers.1.mlp.experts.2"
+pytestmark = quiet
 
 
 def assert_loads_as_decoded(export, folder, device="cpu"):
@@ -50,15 +62,6 @@ def test_gate_and_up_keep_their_own_global_scales(tool, device, tmp_path):
     assert_loads_as_decoded(export, tmp_path, device)
 
 
-def test_a_compressed_tensors_scale_divides(tmp_path):
-    export = Export(DATA / "compressed-tensors")
-    export.tensors[f"{MLP}.up_proj.weight_packed"].fill_(0x22)
-    export.tensors[f"{MLP}.up_proj.weight_scale"].fill_(1)
-    export.tensors[f"{MLP}.up_proj.weight_global_scale"].fill_(4)
-    model = fp4.load_model(export.save(tmp_path))
-    assert (model.get_submodule(MLP).up_proj.weight.dequantize() == 0.25).all()
-
-
 @pytest.mark.parametrize("plain", [f"{MLP}.up_proj.", "model.layers.1.mlp.experts."])
 def test_layers_that_were_left_unquantized(plain, tmp_path):
     export = Export(DATA / "modelopt")
@@ -74,137 +77,6 @@ def test_the_state_is_the_checkpoints_own():
     )
     assert state.keys() == tensors.keys()
     assert all(state[key].float().equal(value.float()) for key, value in tensors.items())
-
-
-@tools
-@pytest.mark.parametrize(("arch", "wanted"), [("sm_90", "16bit"), ("sm_100", "fp4")])
-def test_auto_takes_w4a4_with_input_scales_and_fp4_cores(tool, arch, wanted, monkeypatch, tmp_path):
-    monkeypatch.setattr(w4a4, "target_of", lambda device: ARCHITECTURES[arch])
-    assert fp4.load_model(DATA / tool).nvfp4_activations == wanted
-    export = Export(DATA / tool)
-    export.tensors = {k: v for k, v in export.tensors.items() if "proj.input_" not in k}
-    assert fp4.load_model(export.save(tmp_path)).nvfp4_activations == "16bit"
-    with pytest.raises(fp4.UnsupportedError, match="weight-only"):
-        fp4.load_model(tmp_path, activations="fp4")
-
-
-@tools
-def test_a_config_as_people_save_it(tool, tmp_path):
-    folder = shutil.copytree(DATA / tool, tmp_path / "copy")
-    for path in folder.glob("*.json"):
-        text = path.read_text().replace("nvfp4-", "NVFP4-").replace('"NVFP4"', '"nvfp4"')
-        path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert torch.equal(logits(fp4.load_model(folder)), logits(fp4.load_model(DATA / tool)))
-
-
-def test_hf_quant_config_alone_and_scales_for_an_fp8_cache(tmp_path):
-    export = Export(DATA / "modelopt")
-    del export.config["quantization_config"]
-    export.tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(1.0)
-    with pytest.raises(fp4.UnsupportedError, match="no NVFP4 checkpoint"):
-        fp4.load_model(export.save(tmp_path))
-    shutil.copy(DATA / "modelopt" / "hf_quant_config.json", tmp_path)
-    assert torch.equal(logits(fp4.load_model(tmp_path)), logits(fp4.load_model(DATA / "modelopt")))
-
-
-def test_a_hub_name(monkeypatch):
-    patterns = []
-
-    def download(name, revision, allow_patterns):
-        assert (name, revision) == ("owner/model", "v1")
-        patterns.extend(allow_patterns)
-        return DATA / "modelopt"
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert fp4.load_model("owner/model", revision="v1").name_or_path == "owner/model"
-    shards = {path.name for path in (DATA / "modelopt").glob("*.safetensors")}
-    assert {one for one in patterns if not one.endswith(".json")} == {*shards, "model.safetensors"}
-    with pytest.raises(FileNotFoundError, match="no folder"):
-        fp4.load_model("./absent")
-
-
-def scale_bytes(value):
-    return torch.full((32, 4), value, dtype=torch.uint8).view(torch.float8_e4m3fn)
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "error"),
-    [
-        (f"{EXPERT}.up_proj.input_scale", None, ValueError),
-        (f"{EXPERT}.up_proj.weight", None, ValueError),
-        (f"{MLP}.up_proj.weight_scale_2", None, ValueError),
-        ("model.norm.weight", None, ValueError),
-        ("model.norm.weight", torch.ones(3), ValueError),
-        (f"{EXPERT}.up_proj.weight_scale", scale_bytes(0x7F), ValueError),
-        (f"{EXPERT}.up_proj.weight_scale", scale_bytes(0xB8), ValueError),
-        (f"{EXPERT}.up_proj.weight_scale", torch.ones(32, 4), ValueError),
-        (f"{MLP}.up_proj.weight_scale_2", torch.tensor(torch.nan), ValueError),
-        (f"{MLP}.up_proj.pre_quant_scale", torch.ones(64), fp4.UnsupportedError),
-        (f"{MLP}.up_proj.svdquant_lora_a", torch.ones(4, 64), fp4.UnsupportedError),
-        (f"{MLP}.up_proj.weight", torch.ones(96, 64).to(torch.float8_e4m3fn), fp4.UnsupportedError),
-        (
-            "model.layers.1.mlp.experts.down_proj",
-            torch.ones(4, 32, 32).byte(),
-            fp4.UnsupportedError,
-        ),
-    ],
-)
-def test_a_tensor_is_refused_by_name(key, value, error, tmp_path):
-    export = Export(DATA / "modelopt")
-    export.tensors = {k: v for k, v in (export.tensors | {key: value}).items() if v is not None}
-    with pytest.raises(error, match=key.removeprefix("model.").removesuffix("down_proj")):
-        fp4.load_model(export.save(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("tool", "change", "words"),
-    [
-        ("modelopt", {"quant_algo": "FP8"}, "FP8"),
-        ("modelopt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
-        ("modelopt", {"group_size": 32}, "group_size"),
-        ("modelopt", {"quant_method": "gptq"}, "gptq"),
-        ("compressed-tensors", {"transform_config": {"rotations": ["R1"]}}, "transform_config"),
-        ("compressed-tensors", {"format": "mxfp4-pack-quantized"}, "mxfp4"),
-        (
-            "compressed-tensors",
-            {"config_groups": {"late": {"weights": {"num_bits": 8, "type": "float"}}}},
-            "late.*FP8",
-        ),
-    ],
-)
-def test_a_scheme_is_refused_by_name(tool, change, words, tmp_path):
-    export = Export(DATA / tool)
-    export.config["quantization_config"] |= change
-    with pytest.raises(fp4.UnsupportedError, match=words):
-        fp4.load_model(export.save(tmp_path))
-
-
-def test_a_bad_file_is_named(tmp_path):
-    folder = shutil.copytree(DATA / "modelopt", tmp_path / "copy")
-    shard, index = (
-        folder / "model-00002-of-00004.safetensors",
-        folder / "model.safetensors.index.json",
-    )
-    shard.write_bytes(shard.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=shard.name):
-        fp4.load_model(folder)
-    shard.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
-    with pytest.raises(ValueError, match=f"{shard.name} is .* a Git LFS pointer"):
-        fp4.load_model(folder)
-    shard.unlink()
-    with pytest.raises(FileNotFoundError, match=shard.name):
-        fp4.load_model(folder)
-    index.write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
-    with pytest.raises(ValueError, match="beside it"):
-        fp4.load_model(folder)
-    index.unlink()
-    with pytest.raises(FileNotFoundError, match=f"but no {index.name}"):
-        fp4.load_model(folder)
-    for other in folder.glob("*.safetensors"):
-        other.unlink()
-    (folder / "pytorch_model.bin").touch()
-    with pytest.raises(fp4.UnsupportedError, match="only safetensors"):
-        fp4.load_model(folder)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, "float64"])
@@ -230,4 +102,97 @@ def test_no_code_of_a_checkpoint_runs(tmp_path):
     assert fp4.load_model(export.save(tmp_path)).config._attn_implementation == "sdpa"
     export.config["model_type"] = "own"
     with pytest.raises(fp4.UnsupportedError, match="own code is never run"):
+        fp4.load_model(export.save(tmp_path))
+
+
+def test_a_checkpoint_with_no_quantized_layer_is_a_plain_model(tmp_path):
+    export = Export(DATA / "modelopt")
+    export.tensors = Export(DATA / "bf16").tensors
+    model = fp4.load_model(export.save(tmp_path), device="cpu")
+    assert model.nvfp4_activations is None and not hasattr(model.config, "quantization_config")
+    wanted = transformers.AutoModelForCausalLM.from_pretrained(DATA / "bf16")
+    assert torch.equal(logits(model), logits(wanted))
+
+
+def test_tensors_that_go_unused_do_not_block_the_load(tmp_path):
+    export, fp8 = Export(DATA / "modelopt"), torch.ones(64, 64).to(torch.float8_e4m3fn)
+    del export.tensors[f"{EXPERT}.up_proj.input_scale"]
+    export.tensors |= {
+        "model.layers.2.eh_proj.weight": fp8,
+        "model.layers.2.eh_proj.weight_scale_inv": torch.ones(1, 1),
+        "mtp.layers.0.mlp.experts.down_proj": fp8.clone(),
+        f"{ATTENTION}.k_proj.k_bias": torch.ones(1),
+        f"{ATTENTION}.v_proj.v_bias": torch.ones(1),
+        f"{ATTENTION}.q_scale": torch.ones(1),
+    }
+    group = {"input_activations": {"num_bits": 8, "type": "float"}, "targets": ["Attention"]}
+    export.config["quantization_config"]["config_groups"]["attention"] = group
+    assert torch.equal(loaded_logits(export, tmp_path), modelopt_logits())
+    export.tensors["model.layers.5.mlp.up_proj.weight"] = torch.ones(2, 2)
+    with pytest.raises(fp4.UnsupportedError, match=r"layers\.5"):
+        loaded_logits(export, tmp_path)
+
+
+def test_a_layer_that_the_config_does_not_count_is_no_draft(tmp_path):
+    export = Export(DATA / "modelopt")
+    export.config["num_hidden_layers"] = 1
+    with pytest.raises(fp4.UnsupportedError, match=r"cannot apply .*layers\.1\."):
+        loaded_logits(export, tmp_path)
+
+
+def test_other_spellings_of_an_image_text_model(tmp_path):
+    export = Export(FAMILIES / "qwen3.6-mixed")
+    wanted = loaded_logits(export, tmp_path)
+    export.config["text_config"]["quantization_config"] = export.config.pop("quantization_config")
+    for new, old in [
+        ("model.language_model", "language_model.model"),
+        ("lm_head", "language_model.lm_head"),
+    ]:
+        export.tensors = {key.replace(new, old): value for key, value in export.tensors.items()}
+    model = fp4.load_model(export.save(tmp_path), device="cpu")
+    assert torch.equal(logits(model), wanted)
+    assert torch.equal(logits(reloaded(model, tmp_path / "saved")), wanted)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"dtype": "int4"}, "dtype must be"),
+        ({"hidden_act": "swishy"}, "hidden_act, 'swishy'"),
+        ({"hidden_size": "wide"}, r"(?s)config\.json.*hidden_size"),
+        ({"quantization_config": "nvfp4"}, "quantization_config is malformed"),
+    ],
+)
+def test_a_bad_value_is_named(change, words, tmp_path):
+    export = Export(DATA / "modelopt")
+    export.config |= change
+    with pytest.raises(ValueError, match=words):
+        fp4.load_model(export.save(tmp_path))
+
+
+def test_a_loaded_model_can_be_copied_pickled_cast_and_compiled(tmp_path):
+    model = fp4.load_model(FAMILIES / "nemotron-relu2", device="cpu")
+    torch.save(model, tmp_path / "model.pt")
+    for other in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
+        assert torch.equal(logits(other), logits(model))
+    assert logits(model.half()).isfinite().all()
+    layer, x = model.model.layers[0].mixer.out_proj, TOKENS.repeat(1, 6)[:, :64].half()
+    assert layer.weight.dtype is torch.float16
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "granitemoe", "phimoe"])
+@pytest.mark.parametrize("old_names", [True, False])
+def test_tensors_that_transformers_has_renamed(kind, old_names, tmp_path):
+    model = fp4.quantize_model(tiny_model(kind, num_local_experts=4))
+    model.save_pretrained(tmp_path, save_original_format=old_names)
+    assert (set(Export(tmp_path).tensors) != set(model.state_dict())) == old_names
+    assert torch.equal(logits(fp4.load_model(tmp_path, device="cpu")), logits(model))
+
+
+def test_a_tensor_under_both_of_its_names_is_refused(tmp_path):
+    fp4.quantize_model(tiny_model("gpt_neox")).save_pretrained(tmp_path)
+    export = Export(tmp_path)
+    export.tensors["lm_head.weight"] = -export.tensors["embed_out.weight"]
+    with pytest.raises(ValueError, match=r"lm_head\.weight twice"):
         fp4.load_model(export.save(tmp_path))

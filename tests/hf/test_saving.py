@@ -13,11 +13,25 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import DATA, FAMILIES, TOKENS, Export, logits, reloaded, tiny_model
+from tests.support.checkpoints import (
+    ATTENTION,
+    DATA,
+    FAMILIES,
+    TOKENS,
+    Export,
+    assert_same_logits,
+    loaded_logits,
+    logits,
+    on_cpu,
+    quiet,
+    reloaded,
+    tiny_model,
+)
 from tests.support.helpers import bits, run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore:(hybrid_fp4 dequantized|quantize_model left alone)")
+pytestmark = quiet
 
+SIDE_FILE = "hf_quant_config.json"
 KINDS = {
     "llama": {},
     "mixtral": {"num_local_experts": 2},
@@ -25,8 +39,6 @@ KINDS = {
     "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 64},
 }
 kinds = pytest.mark.parametrize("kind", KINDS)
-ATTENTION = "model.layers.0.self_attn"
-SIDE_FILE = "hf_quant_config.json"
 
 
 def small(kind, **options):
@@ -39,16 +51,8 @@ def with_other_weights(model):
     return model
 
 
-def on_cpu(folder, **options):
-    return fp4.load_model(folder, device="cpu", **options)
-
-
 def settings_in(folder):
     return json.loads((folder / "config.json").read_text()).get("quantization_config")
-
-
-def assert_same_logits(first, second):
-    assert torch.equal(logits(first), logits(second))
 
 
 def assert_holds(folder, tensors):
@@ -375,29 +379,6 @@ def test_a_layer_of_another_format_is_refused_before_any_work(tensors, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def rotations(*locations):
-    steps = [{"targets": ["Linear"], "location": location} for location in locations]
-    return {"config_groups": {"R1": {"type": "hadamard", "apply": steps}}}
-
-
-def test_rotations_that_are_folded_into_the_weights_load(tmp_path):
-    export = Export(DATA / "compressed-tensors")
-    folded = rotations("weight_input", "weight_output")
-    export.config["quantization_config"]["transform_config"] = folded
-    fp4.register_with_transformers()
-    for model in (on_cpu(export.save(tmp_path)), AutoModelForCausalLM.from_pretrained(tmp_path)):
-        assert_same_logits(model, on_cpu(DATA / "compressed-tensors"))
-
-
-@pytest.mark.parametrize("tool", ["modelopt", "compressed-tensors"])
-@pytest.mark.parametrize("location", ["input", "output", "k_cache", "q_attn", None])
-def test_rotations_that_run_in_each_call_are_refused(tool, location, tmp_path):
-    export = Export(DATA / tool)
-    export.config["quantization_config"]["transform_config"] = rotations("weight_input", location)
-    with pytest.raises(fp4.UnsupportedError, match=f"transform_config.*R1.*{location}"):
-        on_cpu(export.save(tmp_path))
-
-
 def test_a_language_model_is_converted_and_the_image_text_model_is_saved(tmp_path):
     config = on_cpu(FAMILIES / "llama4").config
     del config.quantization_config
@@ -405,3 +386,13 @@ def test_a_language_model_is_converted_and_the_image_text_model_is_saved(tmp_pat
     fp4.quantize_model(model.language_model, ignore=[])
     assert_same_logits(reloaded(model, tmp_path), model)
     assert "quantization_config" not in Export(tmp_path).config["text_config"]
+
+
+def test_a_quantized_head_is_no_longer_tied(tmp_path):
+    model = fp4.quantize_model(tiny_model("llama", tie_word_embeddings=True), ignore=[])
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    export = Export(tmp_path)
+    assert export.config["tie_word_embeddings"] is False
+    export.config["tie_word_embeddings"] = True
+    assert torch.equal(loaded_logits(export, tmp_path), logits(model))

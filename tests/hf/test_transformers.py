@@ -4,7 +4,6 @@ import inspect
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from transformers import AutoModelForCausalLM
@@ -17,21 +16,19 @@ from tests.support.checkpoints import (
     TOKENS,
     Export,
     logits,
+    on_cpu,
+    quiet,
     tiny_model,
     tiny_tokenizer,
 )
 from tests.support.helpers import relative_error, run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore:(hybrid_fp4 dequantized|quantize_model left alone)")
+pytestmark = quiet
 
 
 @pytest.fixture(autouse=True)
 def registered():
     fp4.register_with_transformers()
-
-
-def on_cpu(folder, **options):
-    return fp4.load_model(folder, device="cpu", **options)
 
 
 def test_only_registering_changes_transformers():
@@ -85,26 +82,6 @@ def test_settings_that_only_hf_quant_config_has(settings, tmp_path):
     assert torch.equal(logits(model), logits(on_cpu(DATA / "modelopt")))
 
 
-def test_shards_win_over_the_single_file_that_they_replaced(tmp_path):
-    model = on_cpu(DATA / "modelopt")
-    model.save_pretrained(tmp_path)
-    model.model.norm.weight.mul_(2)
-    model.save_pretrained(tmp_path, max_shard_size="30KB")
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
-
-
-def test_a_stale_copy_of_a_tensor_in_another_shard_is_never_taken(tmp_path):
-    folder, key = shutil.copytree(DATA / "modelopt", tmp_path / "copy"), "model.embed_tokens.weight"
-    shard, right = folder / "model-00004-of-00004.safetensors", Export(folder).tensors[key]
-    tensors, wanted = safetensors.torch.load(shard.read_bytes()), logits(on_cpu(folder))
-    safetensors.torch.save_file(tensors | {key: right}, shard)
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(folder)), wanted)
-    safetensors.torch.save_file(tensors | {key: -right}, shard)
-    assert torch.equal(logits(on_cpu(folder)), wanted)
-    with pytest.raises(ValueError, match=f"{shard.name} differ in {key}"):
-        AutoModelForCausalLM.from_pretrained(folder)
-
-
 def test_from_pretrained_makes_up_no_weight(tmp_path):
     export = Export(DATA / "modelopt")
     del export.tensors["model.norm.weight"]
@@ -130,17 +107,6 @@ def test_options_reach_the_model():
         assert model.model.layers[1].mixer.experts.allow_fp8
     with pytest.raises(ValueError, match="device_map"):
         on_cpu(DATA / "modelopt", device_map="auto")
-
-
-def test_hub_options_reach_the_download(monkeypatch):
-    def download(name, allow_patterns, **options):
-        assert options == {"revision": None, "token": "made up", "local_files_only": True}
-        assert "modelopt/config.json" in allow_patterns
-        return DATA
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    model = on_cpu("owner/model", token="made up", local_files_only=True, subfolder="modelopt")
-    assert model.nvfp4_activations == "16bit"
 
 
 @pytest.fixture
@@ -174,8 +140,8 @@ def test_lm_eval_scores_a_path_and_an_object(with_tokenizer):
         assert score == pytest.approx(wanted.item(), abs=1e-4)
 
 
-def device_map(one, other):
-    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], one)
+def device_map(early, other):
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], early)
     return first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], other)
 
 

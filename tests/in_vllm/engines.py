@@ -57,7 +57,9 @@ def generate(engine):
     answers = []
     for prompt, result in zip(PROMPTS, results, strict=True):
         (output,) = result.outputs
-        steps = [{token: one.logprob for token, one in step.items()} for step in output.logprobs]
+        steps = [
+            {token: entry.logprob for token, entry in step.items()} for step in output.logprobs
+        ]
         answers.append((prompt, output.token_ids, steps))
     return answers
 

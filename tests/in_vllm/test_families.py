@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import get_model
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.nn.projection import Projection
-from tests.support.checkpoints import DATA
+from tests.support.checkpoints import DATA, nvfp4_layers, with_listed_dynamic_layers
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
@@ -40,7 +40,7 @@ def load_in_vllm(monkeypatch):
     platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
     monkeypatch.setattr(moe_config, "current_platform", platform)
 
-    def load(folder):
+    def load(folder, **options):
         config = EngineArgs(
             str(folder),
             quantization="hybrid_fp4",
@@ -48,6 +48,7 @@ def load_in_vllm(monkeypatch):
             language_model_only=True,
             enforce_eager=True,
             max_model_len=64,
+            additional_config={"hybrid_fp4": options},
         ).create_engine_config()
         with set_current_vllm_config(config):
             return get_model(vllm_config=config)
@@ -71,6 +72,23 @@ def test_vllm_loads_the_weights_that_load_model_does(load_in_vllm, family):
     folder = DATA / "families" / family
     rows = nvfp4_rows(load_in_vllm(folder))
     assert rows and rows == nvfp4_rows(fp4.load_model(folder))
+
+
+@pytest.mark.filterwarnings("ignore:quantize_model left alone")
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_the_listed_layers_run_w4a4_with_dynamic_scales(load_in_vllm, kind, tmp_path):
+    """The list has the checkpoint's names, and vLLM merges q, k and v, and gate and up."""
+    with_listed_dynamic_layers(kind).save_pretrained(tmp_path)
+    for model in (
+        load_in_vllm(tmp_path, activations="fp4"),
+        fp4.load_model(tmp_path, activations="fp4"),
+    ):
+        modes = {
+            (name.split(".")[2], "self_attn" in name, layer.activations)
+            for name, layer in nvfp4_layers(model).items()
+        }
+        attention = {("0", True, "16bit"), ("1", True, "fp4")}
+        assert modes == attention | {("0", False, "fp4"), ("1", False, "16bit")}
 
 
 def test_gpt_oss_is_refused(load_in_vllm):

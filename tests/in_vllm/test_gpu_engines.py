@@ -45,12 +45,12 @@ def test_an_engine(monkeypatch, tmp_path, exporter, mode, limit, graphs):
     runner = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
     monkeypatch.setattr(f"{runner}._dummy_sampler_run", lambda *_, **__: None)
     replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda one: replays.append(replay(one)))
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     folder = uneven_export(exporter)[0].save(tmp_path)
     answers = serve(folder, mode, graphs)
     assert len(replays) >= NEW_TOKENS if graphs == "FULL" else not replays
     model, control = (
-        fp4.load_model(one, activations=mode, dtype=torch.float16, device="cpu")
-        for one in (folder, DATA / exporter)
+        fp4.load_model(path, activations=mode, dtype=torch.float16, device="cpu")
+        for path in (folder, DATA / exporter)
     )
     assert_matches(answers, model, control, limit)

@@ -82,7 +82,7 @@ def moe_results(exporter, stacks, mode, allow_fp8=False):
 
 @pytest.fixture
 def fp8_kernels_first(monkeypatch):
-    """Where they are allowed. The dispatcher would take them only for far larger products."""
+    """Where they are allowed. The dispatcher would take them only for far larger GEMMs."""
     if not target_of(default_device()).has_fp8_cores:
         pytest.skip("needs FP8 tensor cores")
 

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 
 import hybrid_fp4 as fp4
@@ -145,6 +146,22 @@ def test_experts_in_w4a4(exporter):
     index, weights = random_routing(len(x), "cpu", EXPERTS)
     y = layer.forward_modular(x, weights, index.int())
     assert relative_error(y, served.experts_result(x, index, weights, stacks, mode="fp4")) < 0.02
+
+
+def test_dynamic_layers_follow_the_names_that_a_model_gives_them():
+    listed = ["old.q_proj", "old.k_proj", "old.v_proj", "old.gate_proj", "old.out"]
+    with on_rank(activations="fp4"):
+        config = config_of("modelopt", quant_algo="W4A16_NVFP4", dynamic_input_scales=listed)
+        config.packed_modules_mapping = {
+            "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+            "gate_up_proj": ["gate_proj", "up_proj"],
+        }
+        renames = {"orig_to_new_prefix": {"old.": "new."}, "orig_to_new_substr": {".out.": ".o."}}
+        config.apply_vllm_mapper(WeightsMapper(**renames))
+        for name, mode in {"qkv_proj": "fp4", "gate_up_proj": "16bit", "o": "fp4"}.items():
+            options = {"quant_config": config, "prefix": f"new.{name}"}
+            layer = linear.ReplicatedLinear(HIDDEN, 8, False, **options)
+            assert fill(layer, served.random_parts([8], HIDDEN)).nvfp4.linear.activations == mode
 
 
 def test_a_layer_holds_its_weight_once_and_is_warmed(monkeypatch):

@@ -56,5 +56,7 @@ class Extension:
     def count_loaded_codes(self):
         """The parameters that vLLM's loader filled with codes, and that something still holds."""
         gc.collect()
-        parameters = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.Parameter))
-        return sum(one.dtype == torch.uint8 and not one.is_meta for one in parameters)
+        parameters = (
+            value for value in gc.get_objects() if issubclass(type(value), torch.nn.Parameter)
+        )
+        return sum(value.dtype == torch.uint8 and not value.is_meta for value in parameters)

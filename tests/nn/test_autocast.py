@@ -1,13 +1,19 @@
-"""Under autocast a layer computes in autocast's type, as torch's do. The products keep theirs."""
+"""Under autocast a layer computes in autocast's type, as torch's do. The GEMMs keep theirs."""
 
 import pytest
 import torch
 from torch import distributed
 
 import hybrid_fp4 as fp4
-from tests.nn.test_layers import all_kinds, layer_and_inputs, modes
 from tests.support.helpers import relative_error
-from tests.support.layers import HIDDEN, random_linear, random_mlp
+from tests.support.layers import (
+    HIDDEN,
+    all_kinds,
+    layer_and_inputs,
+    modes,
+    random_linear,
+    random_mlp,
+)
 
 
 @modes
@@ -86,7 +92,7 @@ def test_the_autocast_of_another_device_does_not_count():
         assert layer(torch.ones(2, HIDDEN, device="meta").half()).dtype == torch.float16
 
 
-def test_products_keep_the_types_that_they_are_given(device):
+def test_gemms_keep_the_types_that_they_are_given(device):
     x, w = torch.randn(4, HIDDEN, device=device).half(), random_linear("16bit", device).weight
 
     def call():

@@ -1,6 +1,7 @@
 """The modules' results against float64, and what they survive."""
 
 import copy
+import doctest
 import io
 
 import pytest
@@ -15,9 +16,13 @@ from tests.support.layers import (
     EXPERTS,
     HIDDEN,
     TOP_K,
+    all_kinds,
     as_seen,
     assert_close,
     decoded,
+    kinds,
+    layer_and_inputs,
+    modes,
     random_experts,
     random_linear,
     random_mlp,
@@ -25,23 +30,6 @@ from tests.support.layers import (
     random_weight,
     unusual_experts,
 )
-
-modes = pytest.mark.parametrize("activations", ["16bit", "fp4"])
-kinds = pytest.mark.parametrize("kind", ["linear", "mlp", "experts"])
-all_kinds = pytest.mark.parametrize("kind", ["linear", "mlp", "experts", "clamped", "ungated"])
-
-
-def layer_and_inputs(kind, activations, device, scale=0.002):
-    inputs = [torch.randn(7, HIDDEN, dtype=torch.bfloat16, device=device)]
-    if kind in ("clamped", "ungated"):
-        layer = unusual_experts(activations, device, gated=kind == "clamped")
-        return layer, inputs + list(random_routing(7, device))
-    if kind == "experts":
-        scales = [scale and torch.linspace(1, 2, EXPERTS) * scale] * 3
-        layer = random_experts(activations, device, input_scales=scales)
-        return layer, inputs + list(random_routing(7, device))
-    make = random_linear if kind == "linear" else random_mlp
-    return make(activations, device, input_scale=scale), inputs
 
 
 @modes
@@ -99,7 +87,7 @@ def test_no_tokens(device, kind, activations):
 
 
 @pytest.mark.parametrize("input_scale", [0.0, 1e-40])
-def test_a_layer_that_calibration_never_reached_fits_its_input(device, input_scale):
+def test_a_layer_that_calibration_never_reached_gets_dynamic_scales(device, input_scale):
     layer = random_linear("fp4", device, input_scale=input_scale)
     x = torch.randn(3, HIDDEN, device=device).half()
     assert_close(layer(x), as_seen(x, "fp4") @ decoded(layer).T, 0.51)
@@ -142,8 +130,8 @@ def test_a_state_may_have_the_other_kind_of_global_scale(device, assign):
     by_row = fp4.nn.Linear(fp4.concat([random_weight(48, HIDDEN, gain=g) for g in (1, 5)]))
     by_row = by_row.to(device)
     assert by_row.state_dict()["weight_scale_2"].shape == (96, 1)
-    for one, other in [(plain, by_row), (by_row, plain)]:
-        layer = copy.deepcopy(one)
+    for source, other in [(plain, by_row), (by_row, plain)]:
+        layer = copy.deepcopy(source)
         layer.load_state_dict(other.state_dict(), assign=assign)
         assert torch.equal(decoded(layer), decoded(other))
 
@@ -178,7 +166,7 @@ def test_hooks_and_adapters_inside_a_gated_mlp_count(name, compiled):
     assert run().isnan().all()
 
 
-def test_every_product_of_a_layer_is_told_of_allow_fp8(monkeypatch):
+def test_every_gemm_of_a_layer_is_told_of_allow_fp8(monkeypatch):
     told, runner_for = [], eager.runner_for
     monkeypatch.setattr(
         eager, "runner_for", lambda p, *rest: told.append(p.allow_fp8) or runner_for(p, *rest)
@@ -249,7 +237,7 @@ def test_the_state_has_modelopts_names_and_row_major_scales():
 def test_a_bad_state_changes_nothing(key, value):
     layer, inputs = layer_and_inputs("mlp", "16bit", "cpu")
     wanted, state = layer(*inputs), random_mlp("16bit", "cpu", input_scale=1.0).state_dict()
-    state = {name: one for name, one in (state | {key: value}).items() if one is not None}
+    state = {name: tensor for name, tensor in (state | {key: value}).items() if tensor is not None}
     with pytest.raises(RuntimeError, match=key):
         layer.load_state_dict(state)
     assert torch.equal(layer(*inputs), wanted)
@@ -271,6 +259,12 @@ def test_backward_to_an_experts_bias_raises(name, activations, device):
     getattr(layer, name).requires_grad_()
     with pytest.raises(RuntimeError, match="no backward"):
         layer(*inputs).sum().backward()
+
+
+@pytest.mark.parametrize("layer", [fp4.nn.Linear, fp4.nn.GatedMLP, fp4.nn.Experts])
+def test_the_example_of_forward_runs(layer):
+    (example,) = doctest.DocTestFinder().find(layer.forward, globs={"fp4": fp4, "torch": torch})
+    assert example.examples and not doctest.DocTestRunner().run(example).failed
 
 
 def test_bad_arguments_are_named():

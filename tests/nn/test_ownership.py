@@ -7,10 +7,11 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.tensor import tensors_of
-from tests.nn.test_layers import kinds, layer_and_inputs
 from tests.support.helpers import assert_same_bits
 from tests.support.layers import (
     HIDDEN,
+    kinds,
+    layer_and_inputs,
     random_experts,
     random_linear,
     random_routing,
@@ -83,7 +84,7 @@ def test_a_load_keeps_every_address(kind):
     tensors = [*layer.buffers(), *layer.parameters()]
     layer.load_state_dict(other.state_dict())
     now = [*layer.buffers(), *layer.parameters()]
-    assert [one.data_ptr() for one in now] == [one.data_ptr() for one in tensors]
+    assert [tensor.data_ptr() for tensor in now] == [tensor.data_ptr() for tensor in tensors]
 
 
 def test_a_bad_bias_in_a_parents_state_leaves_the_weight_alone():

@@ -179,6 +179,30 @@ models["gpt-oss"].save_pretrained({str(tmp_path)!r})
     assert saved.keys() == exported.keys()
 
 
+@opens_pickled_models
+def test_the_other_pickled_modules_of_fab7b93():
+    """Llama 4's block of experts, and a linear layer whose weight its model reads."""
+    saved = torch.load(SECOND / "modules.pt", weights_only=False)
+    for opened in (saved, copy.deepcopy(saved)):
+        x, linear = opened["x"], opened["linear"]
+        assert torch.equal(opened["moe"](x[:, :32])[0], saved["moe(x)"])
+        assert torch.equal(linear(x), saved["linear(x)"])
+        assert torch.equal(opened["weight"] @ x.T, linear.weight @ x.T)
+        assert linear.half().weight.dtype is torch.float16
+
+
+def test_an_old_name_imports_transformers_only_if_its_class_needs_that():
+    script = """
+import pickle, sys
+names = "experts Form", "placement Llama4Moe", "scheme Scheme", "weight_reads ReadableLinear"
+for name in (*names, "integration NVFP4Config"):
+    module, kind = name.split()
+    pickle.loads(f"chybrid_fp4.models.{module}\\n{kind}\\n.".encode())
+    print("transformers" in sys.modules)
+"""
+    assert run_python("-c", script).split() == ["False"] * 4 + ["True"]
+
+
 def test_the_tuning_table_of_fab7b93(tmp_path):
     (tmp_path / "tables").mkdir()
     table = shutil.copy(SECOND / "some_gpu.json", tmp_path / "tables")

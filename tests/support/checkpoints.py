@@ -1,7 +1,9 @@
-"""Editable copies of the exports, and their models with decoded weights."""
+"""Editable copies of the exports, tiny models, and ways to compare their logits."""
 
+import functools
 import json
 
+import pytest
 import safetensors.torch
 import torch
 import transformers
@@ -13,6 +15,11 @@ from tests.support.helpers import CODE_VALUES, ROOT
 DATA = ROOT / "tests" / "data"
 FAMILIES = DATA / "families"
 TOKENS = torch.arange(24).view(2, 12) * 5
+ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
+EXPERT = "model.layers.1.mlp.experts.2"
+
+tools = pytest.mark.parametrize("tool", ["modelopt", "compressed-tensors"])
+quiet = pytest.mark.filterwarnings("ignore:(hybrid_fp4 dequantized|quantize_model left alone)")
 
 
 class Export:
@@ -88,3 +95,67 @@ def tiny_model(kind, **options):
         sizes |= {"num_experts": 8, "moe_intermediate_size": 32}
     config = transformers.AutoConfig.for_model(kind, **sizes | options)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+
+
+def on_cpu(folder, **options):
+    return fp4.load_model(folder, device="cpu", **options)
+
+
+def assert_same_logits(first, second):
+    assert torch.equal(logits(first), logits(second))
+
+
+def loaded_logits(export, folder):
+    return logits(on_cpu(export.save(folder), activations="16bit"))
+
+
+@functools.cache
+def modelopt_logits():
+    return logits(on_cpu(DATA / "modelopt"))
+
+
+def tiny_t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def tiny_whisper():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "num_mel_bins": 16, "max_source_positions": 12, "vocab_size": 128}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
+    config = transformers.WhisperConfig(decoder_start_token_id=0, **sizes, **tokens)
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
+def nvfp4_layers(model):
+    kinds = fp4.nn.Linear, fp4.nn.Experts
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+
+
+class Mlp(torch.nn.Module):
+    """A gated MLP or a look-alike, as `body` decides, beside an unused layer named `gate`."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.gate, self.gate_proj, self.up_proj, self.down_proj = (
+            torch.nn.Linear(32, 32, bias=False) for _ in range(4)
+        )
+        self.body = body
+
+    def forward(self, x):
+        return self.down_proj(self.body(self.gate_proj(x), self.up_proj(x)))
+
+
+def with_nvfp4_head(family="llama", **options):
+    return fp4.quantize_model(tiny_model(family, **options), ignore=[])
+
+
+def with_listed_dynamic_layers(kind):
+    """The MLPs of layer 0 and the attention of layer 1 run W4A4 with dynamic scales."""
+    model = tiny_model(kind, num_local_experts=2, num_experts_per_tok=1).bfloat16()
+    in_16_bits = ["layers.0.self_attn", "layers.1.mlp", "lm_head"]
+    return fp4.quantize_model(fp4.quantize_model(model, ignore=in_16_bits, activations="fp4"))

@@ -1,7 +1,7 @@
 """A layer of any sizes against float64, element by element.
 
 A hidden value that rounds the other way would move a whole row, so no tight bound holds from end to
-end. Each product is held against float64 on the values that it really reads. The public product
+end. Each GEMM is held against float64 on the values that it really reads. The public GEMM
 gives the hidden ones, since the same call gives the same bits.
 """
 
@@ -99,8 +99,8 @@ def _hidden(problem, rows, gate, up, biases, **offsets):
         fp4.grouped_gemm(a, up, bias=biases[1], activation=activation, out=out, **offsets)
         group = Operands(a, up, out, bias=biases[1], **offsets)
     else:
-        product = fp4.grouped_dual_gemm if offsets else fp4.dual_gemm
-        product(a, gate, up, bias=biases[:2], activation=activation, out=out, **offsets)
+        gemm = fp4.grouped_dual_gemm if offsets else fp4.dual_gemm
+        gemm(a, gate, up, bias=biases[:2], activation=activation, out=out, **offsets)
         group = Operands(a, gate, out, up, biases[0], bias2=biases[1], **offsets)
     expected = accuracy.expect(Epilogue.of(gate is not None, activation), group)
     mismatch = accuracy.first_mismatch([out], [expected])

@@ -1,5 +1,6 @@
 """Random layers, and what they should compute."""
 
+import pytest
 import torch
 
 import hybrid_fp4 as fp4
@@ -48,7 +49,7 @@ def random_routing(tokens, device, count=EXPERTS):
 
 
 def as_seen(x, activations, input_scale=None):
-    """The values that a product reads, for `x` [rows, K]."""
+    """The values that a GEMM reads, for `x` [rows, K]."""
     if activations == "fp4":
         return fp4.quantize(x, input_scale, per_row=input_scale is None).dequantize(torch.float64)
     return (x.bfloat16() if x.dtype is torch.float32 else x).double()
@@ -62,3 +63,21 @@ def assert_close(actual, wanted, roundings):
     """Element by element, to a few roundings of the largest."""
     allowed = roundings * torch.finfo(actual.dtype).eps * wanted.abs().max()
     assert ((actual.view(wanted.shape) - wanted).abs() <= allowed).all()
+
+
+modes = pytest.mark.parametrize("activations", ["16bit", "fp4"])
+kinds = pytest.mark.parametrize("kind", ["linear", "mlp", "experts"])
+all_kinds = pytest.mark.parametrize("kind", ["linear", "mlp", "experts", "clamped", "ungated"])
+
+
+def layer_and_inputs(kind, activations, device, scale=0.002):
+    inputs = [torch.randn(7, HIDDEN, dtype=torch.bfloat16, device=device)]
+    if kind in ("clamped", "ungated"):
+        layer = unusual_experts(activations, device, gated=kind == "clamped")
+        return layer, inputs + list(random_routing(7, device))
+    if kind == "experts":
+        scales = [scale and torch.linspace(1, 2, EXPERTS) * scale] * 3
+        layer = random_experts(activations, device, input_scales=scales)
+        return layer, inputs + list(random_routing(7, device))
+    make = random_linear if kind == "linear" else random_mlp
+    return make(activations, device, input_scale=scale), inputs

@@ -48,7 +48,9 @@ def merged(parts, scheme=MODELOPT, device="cpu", input_scale=served.INPUT_SCALE)
     scales = [input_scale / 2] * (len(parts) - 1) + [input_scale]
     each = list(map(served.as_stored, parts, [scheme] * len(parts), scales))
     return {
-        part: (torch.cat if tensor.ndim else torch.stack)([one[part] for one in each]).to(device)
+        part: (torch.cat if tensor.ndim else torch.stack)([matrix[part] for matrix in each]).to(
+            device
+        )
         for part, tensor in each[0].items()
     }
 
@@ -58,7 +60,7 @@ def stacked(stacks, scheme=MODELOPT, device="cpu"):
 
     def stack(projections):
         each = [merged(parts, scheme, device) for parts in zip(*projections, strict=True)]
-        return {part: torch.stack([one[part] for one in each]) for part in each[0]}
+        return {part: torch.stack([matrix[part] for matrix in each]) for part in each[0]}
 
     return stack(stacks[:-1]), {part: t.squeeze(1) for part, t in stack(stacks[-1:]).items()}
 
@@ -213,6 +215,16 @@ def test_the_mode_on_a_gpu_with_fp4_cores(
     with contextlib.nullcontext() if result else refusal:
         layer = builder(wanted, scheme, weight_only, True).linear(tensors, [8, 8], Window(0, 32))
         assert (layer.linear.activations, layer.linear.allow_fp8) == (result, True)
+
+
+def test_dynamic_experts_take_the_input_scales_that_some_have():
+    stacks = served.random_stacks(EXPERTS, HIDDEN, 32)
+    w13, w2 = stacked(stacks)
+    w2[INPUT_SCALE][0] = torch.nan
+    scheme = read_scheme({"quant_algo": "W4A16_NVFP4", DYNAMIC_INPUTS: ["the.layer"]})
+    assert read_options({"hybrid_fp4": {"activations": "fp4"}}, scheme).activations == "fp4"
+    layer = builder("fp4", scheme, weight_only=True).experts(w13, w2, None, None).experts
+    assert layer.down_proj.input_scale.tolist() == pytest.approx([served.INPUT_SCALE] * EXPERTS)
 
 
 @pytest.mark.parametrize("part", [CODES, BLOCK_SCALES, GLOBAL_SCALE])
