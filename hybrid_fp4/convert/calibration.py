@@ -96,7 +96,7 @@ def _run(model: torch.nn.Module, calibration: Iterable[Any], masks: padding.Mask
 
 
 def _positional_names(model: torch.nn.Module) -> list[str]:
-    """For a wrapper that takes `*args`, as peft's and `torch.compile`'s do, it asks the child."""
+    """Returns the names of `forward`'s arguments. A wrapper that takes `*args` has its child's."""
     parameters = inspect.signature(model.forward).parameters.values()
     names = [value.name for value in parameters if value.kind is value.POSITIONAL_OR_KEYWORD]
     children = list(model.children())

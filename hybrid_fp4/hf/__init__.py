@@ -1,5 +1,5 @@
 """The glue to transformers: loading, saving, and what its models need from our layers.
 
-`import hybrid_fp4` must not import transformers. So `quantizer`, `registration`, `save`,
-`model_config`, `model_methods` and `load_weights` are imported only once it is in use.
+`import hybrid_fp4` must not import transformers. So `load`, `experts`, `other_formats` and
+`private` do not at their top level, and the other files are imported only once it is in use.
 """

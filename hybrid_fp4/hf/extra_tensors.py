@@ -30,7 +30,7 @@ _FP8_CACHE = {"dynamic": False, "num_bits": 8, "type": "float"}
 @dataclass(eq=False, repr=False)
 class ExtraTensors:
     tensors: dict[str, torch.Tensor]
-    """By the checkpoint's keys, with NVFP4 layers converted to ModelOpt's conventions."""
+    """The tensors by their keys, with NVFP4 layers converted to ModelOpt's conventions."""
     algorithms: Algorithms
     """The algorithm of each layer among `tensors`."""
     settings: dict[str, Any]

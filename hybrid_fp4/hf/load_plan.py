@@ -11,7 +11,7 @@ from hybrid_fp4.hf.experts import Layout
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE
 
 Parts = dict[tuple[int, str] | None, Entry]
-"""The entries that make one target, by `naming.Destination.part`."""
+"""The entries that make one target, by `renaming.Destination.part`."""
 
 
 class PlannedLayer(NamedTuple):
@@ -92,8 +92,7 @@ def plan(model: Any, checkpoint: Checkpoint, user_chose_class: bool) -> Plan:
 def _extras(
     checkpoint: Checkpoint, layers: dict[str, PlannedLayer], taken: set[str]
 ) -> list[Entry]:
-    """Leaves out an FP8 layer's input scale: the layer is saved in 16 bits, where engines refuse
-    one."""
+    """An FP8 layer's input scale is left out: engines refuse one beside a 16-bit weight."""
     entries = [entry for layer in layers.values() for entry in layer.every_entry()]
     for entry in entries:
         if entry.kind == FP8:
@@ -104,9 +103,8 @@ def _extras(
         for entry in entries
         if entry.kind == NVFP4 and not checkpoint.has_input_scale(entry)
     ]
-    return [
-        entry for entry in checkpoint.entries.values() if entry.key not in taken
-    ] + unread_scales
+    unused = [entry for entry in checkpoint.entries.values() if entry.key not in taken]
+    return unused + unread_scales
 
 
 def _sources_by_target(

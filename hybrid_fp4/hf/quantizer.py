@@ -13,15 +13,7 @@ from hybrid_fp4.checkpoint import files
 from hybrid_fp4.checkpoint.quant_config import MODELOPT, Settings, read_scheme
 from hybrid_fp4.checkpoint.reader import FP8, Checkpoint
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.hf import (
-    experts,
-    extra_tensors,
-    load_plan,
-    private,
-    renaming,
-    save,
-    tied_weights,
-)
+from hybrid_fp4.hf import experts, extra_tensors, load_plan, private, renaming, save, tied_weights
 from hybrid_fp4.hf.load_weights import WeightLoader
 from hybrid_fp4.nn.projection import FLOATS
 from hybrid_fp4.replace import gated_mlp

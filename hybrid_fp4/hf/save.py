@@ -20,14 +20,7 @@ from hybrid_fp4.checkpoint import files, write_config
 from hybrid_fp4.checkpoint.names import layer_of
 from hybrid_fp4.checkpoint.quant_config import MODELOPT, SIDE_FILE, holds_nvfp4
 from hybrid_fp4.checkpoint.write_config import W4A16, Algorithms
-from hybrid_fp4.hf import (
-    experts,
-    extra_tensors,
-    other_formats,
-    private,
-    renaming,
-    tied_weights,
-)
+from hybrid_fp4.hf import experts, extra_tensors, other_formats, private, renaming, tied_weights
 from hybrid_fp4.hf.extra_tensors import ExtraTensors
 from hybrid_fp4.hf.model_methods import wrap, wrap_methods
 from hybrid_fp4.nn.projection import FLOATS
@@ -71,11 +64,9 @@ class WrapsOnUnpickling:
 def prepare(root: torch.nn.Module) -> None:
     """Call this once `root` has NVFP4 layers. It may be a model, hold one, or be a part of one."""
     wrap_save_pretrained()
-    uses_transformers = any(
-        type(part).__module__.startswith("transformers.") for part in root.modules()
-    )
+    is_from_hf = any(type(part).__module__.startswith("transformers.") for part in root.modules())
     for module in root.modules():
-        if isinstance(module, PreTrainedModel) or (module is root and uses_transformers):
+        if isinstance(module, PreTrainedModel) or (module is root and is_from_hf):
             vars(module)["_nvfp4_saving"] = WrapsOnUnpickling()
 
 
@@ -160,7 +151,7 @@ def _layer_names(model: Any) -> dict[str, None]:
 
 
 def _set_quantization_config(model: Any, algorithms: Algorithms, renames: bool) -> list[str]:
-    """Also returns the saved names of the layers that have dynamic scales."""
+    """Sets it on `model.config`, and returns the saved names of the layers with dynamic scales."""
     for config in _configs_in(model.config):
         vars(config).pop("quantization_config", None)
     if not (quantized := {name for name, algorithm in algorithms.items() if algorithm}):
@@ -234,9 +225,8 @@ def _write_side_file(model: Any, folder: Path) -> None:
         (folder / SIDE_FILE).unlink(missing_ok=True)
         return
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / SIDE_FILE).write_text(
-        json.dumps(write_config.side_file_content(settings), indent=2) + "\n"
-    )
+    content = write_config.side_file_content(settings)
+    (folder / SIDE_FILE).write_text(json.dumps(content, indent=2) + "\n")
     private.include_in_push(model, folder / SIDE_FILE)
 
 

@@ -109,9 +109,9 @@ class CompressedTensorsConfig(_WithOurMethods, compressed_tensors.CompressedTens
 
 
 class _ListedInSideFile(ModelOptMixedConfig):
-    """For an older mixed export, which lists its layers only in the side file.
+    """The config of an older mixed export, which lists its layers only in the side file.
 
-    The config is empty until vLLM says where the checkpoint is.
+    It is empty until vLLM says where the checkpoint is.
     """
 
     def __init__(self) -> None:

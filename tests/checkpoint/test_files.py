@@ -10,15 +10,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import AutoModelForCausalLM
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import (
-    DATA,
-    Export,
-    logits,
-    modelopt_logits,
-    on_cpu,
-    quiet,
-    reloaded,
-)
+from tests.support.checkpoints import DATA, Export, logits, modelopt_logits, on_cpu, quiet, reloaded
 
 pytestmark = quiet
 

@@ -6,13 +6,7 @@ import torch
 
 import hybrid_fp4 as fp4
 from tests.support.adapters import ADAPTERS, TARGETS, adapted
-from tests.support.checkpoints import (
-    logits,
-    nvfp4_layers,
-    quiet,
-    reloaded,
-    tiny_model,
-)
+from tests.support.checkpoints import logits, nvfp4_layers, quiet, reloaded, tiny_model
 from tests.support.helpers import relative_error
 
 pytestmark = quiet

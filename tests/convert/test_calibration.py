@@ -8,14 +8,7 @@ from torch import nn
 import hybrid_fp4 as fp4
 from hybrid_fp4.convert.calibration import measure_importance
 from tests.support.adapters import adapted
-from tests.support.checkpoints import (
-    TOKENS,
-    logits,
-    quiet,
-    tiny_model,
-    tiny_t5,
-    tiny_whisper,
-)
+from tests.support.checkpoints import TOKENS, logits, quiet, tiny_model, tiny_t5, tiny_whisper
 
 pytestmark = quiet
 

@@ -6,15 +6,7 @@ import transformers
 from torch import nn
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import (
-    ATTENTION,
-    DATA,
-    Export,
-    logits,
-    quiet,
-    reloaded,
-    tiny_model,
-)
+from tests.support.checkpoints import ATTENTION, DATA, Export, logits, quiet, reloaded, tiny_model
 from tests.support.helpers import bits
 
 pytestmark = quiet

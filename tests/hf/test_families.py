@@ -7,15 +7,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import (
-    FAMILIES,
-    TOKENS,
-    Export,
-    logits,
-    quiet,
-    reloaded,
-    tiny_model,
-)
+from tests.support.checkpoints import FAMILIES, TOKENS, Export, logits, quiet, reloaded, tiny_model
 from tests.support.helpers import bits, relative_error
 
 pytestmark = quiet

@@ -5,12 +5,7 @@ import torch
 import transformers
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import (
-    TOKENS,
-    reloaded,
-    tiny_model,
-    with_nvfp4_head,
-)
+from tests.support.checkpoints import TOKENS, reloaded, tiny_model, with_nvfp4_head
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -7,11 +7,7 @@ import torch
 from transformers.pytorch_utils import prune_linear_layer
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import (
-    logits,
-    tiny_model,
-    with_nvfp4_head,
-)
+from tests.support.checkpoints import logits, tiny_model, with_nvfp4_head
 from tests.support.helpers import assert_same_bits
 from tests.support.layers import HIDDEN, INNER, random_linear
 

@@ -5,14 +5,7 @@ import torch
 from torch import nn
 
 import hybrid_fp4 as fp4
-from tests.support.checkpoints import (
-    Export,
-    loaded_logits,
-    logits,
-    quiet,
-    reloaded,
-    tiny_model,
-)
+from tests.support.checkpoints import Export, loaded_logits, logits, quiet, reloaded, tiny_model
 from tests.support.helpers import relative_error
 
 pytestmark = quiet
