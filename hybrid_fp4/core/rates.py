@@ -35,6 +35,7 @@ _CARDS = {
 _MMA_FLOPS = 2 * 16 * 8 * 16
 _SCHEDULERS = 4
 _DRAM_EFFICIENCY = 0.9
+_UNHIDDEN_SHARE = 0.25
 
 
 class Rates(NamedTuple):
@@ -46,6 +47,15 @@ class Rates(NamedTuple):
     """By operand format, the microseconds that one `mma.sync` keeps a tensor core busy."""
     is_fitted: bool
     """Whether the constants already describe this card's memory."""
+
+    def with_mma_floor(self, issuing: float, mmas: float, operand_format: str) -> float:
+        """`issuing` is Hopper's time to issue a scheduler's instructions, `mmas` among them.
+
+        Slow tensor cores hide most of the other instructions. The rest is a guess, which keeps
+        tiles that dequantize less often ahead.
+        """
+        issuing *= self.clock_period
+        return max(issuing, mmas * self.mma[operand_format] + _UNHIDDEN_SHARE * issuing)
 
     def with_dram_floor(self, microseconds: float, read_bytes: float) -> float:
         if self.is_fitted:

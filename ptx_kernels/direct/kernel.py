@@ -12,7 +12,7 @@ from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
 _CAPABILITIES = frozenset({80, 86, 89, 90, 100, 103, 120, 121})
-_MOST_TOKENS = 64
+_MOST_TOKENS = 32
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,7 @@ def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     for number, tokens, k in runs:
         steps = ceil_div(k, BLOCK_K)
         step = _step_time(times, tile, tokens, problem.a_format, resident_warps)
-        # On GeForce cards the tensor cores can be slower than the issue of all instructions.
-        step = max(step * rates.clock_period, mmas * rates.mma["fp16"] / _SCHEDULERS)
+        step = rates.with_mma_floor(step, mmas / _SCHEDULERS, "fp16")
         issues.append((number, steps * step + times.warp * tile.warps))
         turns = ceil_div(steps, tile.warps)
         waits.append((number, start + turns * (wait + times.lone_step * step)))

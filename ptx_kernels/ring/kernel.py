@@ -12,6 +12,7 @@ from hybrid_fp4.ptx_kernels.ring.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
 _CAPABILITIES = frozenset(target.capability for target in ARCHITECTURES.values())
+_FP8_MMA = (89, 120, 121)  # On sm_90 to sm_110, ptxas emulates it in fp16.
 _FEW_TOKENS = 256
 
 
@@ -36,10 +37,14 @@ class RingKernel(PtxKernel):
             return f"the ring kernels are not built for {target.arch}"
         if reason := unaligned_rows(problem):
             return reason
-        if self.rounds_to_fp8 and (not target.has_fp8_cores or target.has_tensor_memory):
+        if self.rounds_to_fp8 and target.capability not in _FP8_MMA:
             return f"{target.arch} has no FP8 mma.sync"
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason
+        if problem.form == "experts" and self.tile[:2] == (40, 256):
+            return "the tile leaves no registers for the search through the offsets"
+        if problem.a_gathered and self.tile[:2] == (128, 256):
+            return "the tile leaves no registers for a gather"
         if not self.tile.fits(problem, target):
             return "too few stages of the tile fit in smem"
         if self.streams and problem.form != "dense":
@@ -62,8 +67,8 @@ TILES = (
     *(TileConfig(m, 64, row_warps=2, k_warps=4) for m in (32, 40)),
     TileConfig(64, 64, row_warps=4, k_warps=2),
     *(TileConfig(m, 128, row_warps=4, k_warps=2) for m in (16, 32, 48, 64)),
-    *(TileConfig(m, 256, row_warps=8, k_warps=2) for m in (16, 32, 48)),
-    TileConfig(64, 192, row_warps=6, k_warps=2),
+    *(TileConfig(m, 256, row_warps=8, k_warps=2) for m in (16, 32, 40)),
+    *(TileConfig(m, 192, row_warps=6, k_warps=2) for m in (48, 64)),
     TileConfig(128, 128, row_warps=8),
     *(TileConfig(m, 256, row_warps=8) for m in (64, 96, 128)),
     # CTAs that share an SM hide each other's start and end, which matters where K is short.
@@ -72,7 +77,7 @@ TILES = (
         for m, n in ((16, 4), (32, 3), (48, 3), (80, 2))
     ),
     TileConfig(64, 128, row_warps=4, k_warps=2, in_fp8=True),
-    *(TileConfig(m, 256, row_warps=8, in_fp8=True) for m in (64, 128)),
+    *(TileConfig(m, 256, row_warps=8, in_fp8=True) for m in (64, 96)),
 )
 KERNELS = (
     *map(RingKernel, TILES),

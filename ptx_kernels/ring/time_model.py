@@ -101,11 +101,11 @@ def _stage_time(
 
     warp = times.step + times.dequantize * step.weight_work * row_tiles + times.panel * panels
     warp += times.mma * mmas + times.copied_byte * copied / tile.warps
-    issuing = (warp * (warps + times.stall) + times.barrier) * rates.clock_period
-    multiplying = warps * mmas * rates.mma[mma_format]
+    issuing = warp * (warps + times.stall) + times.barrier
+    busy = rates.with_mma_floor(issuing, warps * mmas, mma_format)
     loading = times.loaded_byte * copied * resident * rates.clock_period
     waiting = times.latency / (tile.stages(problem, target) - 1 + times.lead)
-    return soft_max(soft_max(issuing, multiplying, 6), soft_max(loading, waiting, 2), times.overlap)
+    return soft_max(busy, soft_max(loading, waiting, 2), times.overlap)
 
 
 def _prepass_time(

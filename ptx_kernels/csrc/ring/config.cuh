@@ -25,6 +25,11 @@ struct RingConfig : Options {
   static constexpr int kBlockN = kWeightRows / Options::kMatrices;
   static constexpr int kPanels = Options::kBlockM / kPanelTokens;
 
+  // Whether a thread's accumulators and operands leave a dozen of its registers free.
+  static constexpr bool kHasSpareRegisters =
+      Options::kWarpRowTiles * kPanels * 6 + 80 <= 65536 / kThreads / Options::kCtasPerSm &&
+      Options::kWarpRowTiles * kPanels < 32;
+
   // A step is the K that a warp multiplies between two barriers. A stage has one for each K warp.
   static constexpr int kStepAtoms = kFp8 || kBlockScaled ? 2 : 1;
   static constexpr int kStepK = kStepAtoms * kAtomK;

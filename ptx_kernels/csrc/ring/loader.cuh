@@ -34,14 +34,15 @@ class RowCopies {
     }
   }
 
-  // `row_bytes` is the pitch in the stage, and `offset` the bytes from the first block in memory.
-  DEVICE void copy(uint32_t stage, int k_left, uint32_t row_bytes, uint32_t offset) {
+  // `row_bytes` is the pitch in the stage, and `block_bytes` the way to the next block in memory.
+  DEVICE void copy(uint32_t stage, int k_left, uint32_t row_bytes, uint32_t block_bytes) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if ((pass + 1) * kPassRows <= kRows || in_last_pass_) {
         cp_async_or_zeros<kBytes>(stage + destination_ + pass * kPassRows * row_bytes,
-                                  sources_[pass] + offset, own_k_ >= k_left);
+                                  sources_[pass], own_k_ >= k_left);
       }
+      sources_[pass] += block_bytes;
     }
   }
 
@@ -67,16 +68,18 @@ class Loader {
 
   // Starts the copies of the tile's next block of K, as one cp.async group.
   DEVICE void fill(uint32_t stage) {
-    codes_.copy(stage, k_left_, kAtomCodeBytes, blocks_ * (kBlockK / 2));
-    scales_.copy(stage, k_left_, Offsets::kAtomRowBytes, blocks_ * Offsets::kAtomRowBytes);
-    tokens_.copy(stage, k_left_, Offsets::kTokenRowBytes, blocks_ * kTokenChunks * kChunkBytes);
+    codes_.copy(stage, k_left_, kAtomCodeBytes, kBlockK / 2);
+    scales_.copy(stage, k_left_, Offsets::kAtomRowBytes, Offsets::kAtomRowBytes);
+    tokens_.copy(stage, k_left_, Offsets::kTokenRowBytes, kTokenChunks * kChunkBytes);
     if constexpr (Config::kBlockScaled) {
-      token_scales_.copy(stage, k_left_, 4, blocks_ * Offsets::kAtomRowBytes);
+      token_scales_.copy(stage, k_left_, 4, Offsets::kAtomRowBytes);
     }
     cp_async_commit();
     k_left_ -= kBlockK;
-    ++blocks_;
   }
+
+  // The tile's K that no fill has covered yet. It goes on falling below zero.
+  DEVICE int k_left() const { return k_left_; }
 
  private:
   using Offsets = Stage<Config>;
@@ -149,7 +152,6 @@ class Loader {
   }
 
   int k_left_;
-  uint32_t blocks_ = 0;
   Codes codes_;
   Scales scales_;
   Tokens tokens_;

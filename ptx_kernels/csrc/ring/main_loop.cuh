@@ -35,7 +35,7 @@ class MainLoop {
     Fragments first[kRowTiles], second[kRowTiles] = {};
     Tokens tokens[kPanels], held[kPanels] = {};
 #pragma unroll 1
-    for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
+    while (loader.k_left() + (kStages - 1) * Config::kBlockK > 0) {
       take_over_from_cp_async<kStages - 2>();
       Weights weights[kRowTiles];
 #pragma unroll
@@ -69,7 +69,8 @@ class MainLoop {
   static_assert(kStages >= 2);
 
   // The panels from this one on wait in registers while the warp is at the barrier.
-  static constexpr int kMostHeld = 8, kFirstHeld = kPanels > kMostHeld ? kPanels - kMostHeld : 0;
+  static constexpr int kMostHeld = Config::kHasSpareRegisters ? 8 : kPanels > 8 ? 6 : 4;
+  static constexpr int kFirstHeld = kPanels > kMostHeld ? kPanels - kMostHeld : 0;
 
   // ptxas moves no ld.shared across a cp.async, so an early refill delays the first tokens. Only a
   // ring with a single stage in flight gains more than that from starting its copies at once.

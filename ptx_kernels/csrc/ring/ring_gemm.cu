@@ -43,34 +43,62 @@ DEVICE auto operands_for(const Arguments&... arguments) {
   }
 }
 
-// Unfolds the indices of a warp's row tiles into a parameter pack, since each needs an epilogue.
 template <int... kRowTile>
-DEVICE void run_tile(const Params& params, const Work& work, uint32_t fp8_table, uint32_t ring) {
+DEVICE Epilogues<Config> load_epilogues(const Config::Record& record, const Work& work) {
+  // WarpEpilogue has no default constructor, so the indices unfold into a parameter pack.
   if constexpr (sizeof...(kRowTile) < Config::kWarpRowTiles) {
-    run_tile<kRowTile..., sizeof...(kRowTile)>(params, work, fp8_table, ring);
+    return load_epilogues<kRowTile..., sizeof...(kRowTile)>(record, work);
   } else {
-    const Config::Record& record = params.table[work.group];
-    const uint32_t warp = fresh_thread_index() / kWarpSize;
-    const uint32_t row_warp = warp % Config::kRowWarps,
-                   k_warp = Config::kKWarps > 1 ? warp / Config::kRowWarps : 0;
-    const auto load_epilogues = [&] {
-      return Epilogues<Config>{WarpEpilogue<Config>(
-          record.group, record.fp8_scales, work, row_warp * Config::kWarpRowTiles + kRowTile)...};
-    };
-    Config::Accumulators acc = {};
-    const Epilogues<Config> early = load_epilogues();
-    run_main_loop<Config>(
-        acc, record, work, ring,
-        operands_for<Config>(work, record.group.k, row_warp, k_warp, early.of_row_tile, fp8_table));
-    // Loading scales and biases before the main loop hides their latency, but costs registers.
-    constexpr bool kHasRegisters = sizeof(acc) / 4 <= 96 / Config::kCtasPerSm;
-    const Epilogues<Config> epilogues = kHasRegisters ? early : load_epilogues();
-    const TileWriter<Config> writer(params, work, epilogues);
-    if constexpr (Config::kKWarps > 1) {
-      writer.reduce_and_store(acc, ring);
-    } else {
-      writer.store(acc);
+    const uint32_t row_warp = fresh_thread_index() / kWarpSize % Config::kRowWarps;
+    return {WarpEpilogue<Config>(record.group, record.fp8_scales, work,
+                                 row_warp * Config::kWarpRowTiles + kRowTile)...};
+  }
+}
+
+// Holds what the epilogue needs of a Work in one register, with a field in each lane.
+class ParkedWork {
+ public:
+  DEVICE ParkedWork(const Work& work) {
+    const int fields[] = {work.batch,     work.matrix, work.first_column, work.first_token,
+                          work.token_end, work.slot,   work.is_zero};
+#pragma unroll
+    for (int index = 0; index < 7; ++index) {
+      if (fresh_thread_index() % kWarpSize == index) held_ = fields[index];
     }
+  }
+
+  DEVICE void restore(Work& work) const {
+    const auto field = [&](int index) { return __shfl_sync(kAllLanes, held_, index); };
+    work.batch = field(0), work.matrix = field(1), work.first_column = field(2);
+    work.first_token = field(3), work.token_end = field(4);
+    work.slot = field(5), work.is_zero = field(6);
+    work.panels = ceil_div(work.token_end - work.first_token, kPanelTokens);
+  }
+
+ private:
+  int held_ = 0;
+};
+
+DEVICE void run_tile(const Params& params, Work& work, uint32_t fp8_table, uint32_t ring) {
+  const Config::Record& record = params.table[work.group];
+  const uint32_t warp = fresh_thread_index() / kWarpSize, row_warp = warp % Config::kRowWarps;
+  const uint32_t k_warp = Config::kKWarps > 1 ? warp / Config::kRowWarps : 0;
+  const Epilogues<Config> early = load_epilogues(record, work);
+  const ParkedWork parked(work);
+  Config::Accumulators acc = {};
+  run_main_loop<Config>(
+      acc, record, work, ring,
+      operands_for<Config>(work, record.group.k, row_warp, k_warp, early.of_row_tile, fp8_table));
+
+  // Scales and biases that were loaded before the main loop cost no wait now, but cost registers.
+  if constexpr (!Config::kHasSpareRegisters) parked.restore(work);
+  const Epilogues<Config> epilogues =
+      Config::kHasSpareRegisters ? early : load_epilogues(record, work);
+  const TileWriter<Config> writer(params, work, epilogues);
+  if constexpr (Config::kKWarps > 1) {
+    writer.reduce_and_store(acc, ring);
+  } else {
+    writer.store(acc);
   }
 }
 
