@@ -58,35 +58,33 @@ class RingKernel(PtxKernel):
         return launches.describe(problem, target, self.tile, self.streams)
 
 
-TILES = (
-    # Narrow tiles fill the card from a small N, with no second launch.
-    *(TileConfig(m, 16, row_warps=1, k_warps=8) for m in (8, 16)),
-    *(TileConfig(m, 32, row_warps=2, k_warps=4) for m in (16, 32)),
+_NARROW_TILES = (
+    TileConfig(8, 16, row_warps=1, k_warps=8),
     *(TileConfig(m, 48, row_warps=3, k_warps=4) for m in (16, 32, 40)),
-    TileConfig(16, 64, row_warps=4, k_warps=4),
     *(TileConfig(m, 64, row_warps=2, k_warps=4) for m in (32, 40)),
     TileConfig(64, 64, row_warps=4, k_warps=2),
-    *(TileConfig(m, 128, row_warps=4, k_warps=2) for m in (16, 32, 48, 64)),
-    *(TileConfig(m, 256, row_warps=8, k_warps=2) for m in (16, 32, 40)),
-    *(TileConfig(m, 192, row_warps=6, k_warps=2) for m in (48, 64)),
-    TileConfig(128, 128, row_warps=8),
+)
+"""They fill the card from a small N, with no second launch."""
+
+_SHARING_TILES = tuple(
+    TileConfig(m, 128, row_warps=4, ctas_per_sm=ctas)
+    for m, ctas in ((16, 4), (32, 3), (48, 3), (80, 2))
+)
+"""CTAs that share an SM hide each other's start and end, which matters where K is short."""
+
+_STREAMED_TILES = (
+    *(TileConfig(m, 32, row_warps=2, k_warps=4) for m in (16, 32)),
+    *(TileConfig(m, 128, row_warps=4, k_warps=2) for m in (32, 48, 64)),
+    *(TileConfig(m, 256, row_warps=8, k_warps=2) for m in (16, 40)),
+    TileConfig(64, 192, row_warps=6, k_warps=2),
     *(TileConfig(m, 256, row_warps=8) for m in (64, 96, 128)),
-    # CTAs that share an SM hide each other's start and end, which matters where K is short.
-    *(
-        TileConfig(m, 128, row_warps=4, ctas_per_sm=n)
-        for m, n in ((16, 4), (32, 3), (48, 3), (80, 2))
-    ),
     TileConfig(64, 128, row_warps=4, k_warps=2, in_fp8=True),
     *(TileConfig(m, 256, row_warps=8, in_fp8=True) for m in (64, 96)),
 )
-KERNELS = (
-    *map(RingKernel, TILES),
-    *(
-        RingKernel(tile, streams=True)
-        for tile in TILES
-        if tile.weight_rows >= 32 and tile.ctas_per_sm <= 2
-    ),
-)
+"""These come with and without stream-K."""
+
+TILES = _NARROW_TILES + _SHARING_TILES + _STREAMED_TILES
+KERNELS = (*map(RingKernel, TILES), *(RingKernel(tile, streams=True) for tile in _STREAMED_TILES))
 
 
 def _unsuited(problem: Problem, target: Target) -> str | None:

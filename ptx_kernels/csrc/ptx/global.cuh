@@ -33,6 +33,13 @@ class GlobalAddress {
     return moved;
   }
 
+  // One instruction at each use. The compiler would rather hold the 64-bit product in registers.
+  DEVICE GlobalAddress plus_product(uint32_t bytes, uint32_t count) const {
+    GlobalAddress moved;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(moved.bits_) : "r"(bytes), "r"(count), "l"(bits_));
+    return moved;
+  }
+
   DEVICE void operator+=(uint32_t bytes) {
     bits_ += bytes;
     asm volatile("" : "+l"(bits_));

@@ -1,7 +1,7 @@
 // One thread's share of the cp.async copies that fill a stage.
 //
-// Rows past an edge repeat the last one, and their results are never stored. Whatever lies past the
-// tile's end of K is filled with zeros, so the main loop needs no branch for it.
+// Whatever lies past an edge of the tile is filled with zeros, so the main loop needs no branch for
+// it. Repeating the last row would do for the results, but many copies of one line are slow.
 #pragma once
 
 #include "ptx/async_copy.cuh"
@@ -10,47 +10,65 @@
 
 namespace ring {
 
+struct Source {
+  const uint8_t* address;
+  bool is_inside;
+};
+
 // Copies `kRows` rows of `kRowChunks` chunks each. A thread keeps one column of chunks, and takes
-// one row of it in each pass.
-template <typename Config, int kRows, int kRowChunks, int kBytes = kChunkBytes>
+// one row of it in each pass. Rows that are evenly spaced in memory need only one address.
+template <typename Config, int kRows, int kRowChunks, bool kEvenlySpaced, int kBytes = kChunkBytes>
 class RowCopies {
  public:
   static constexpr int kPassRows = Config::kThreads / kRowChunks;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  static_assert(Config::kThreads % kRowChunks == 0);
+  static_assert(Config::kThreads % kRowChunks == 0 && kPasses <= 32);
 
   static DEVICE uint32_t first_row() { return fresh_thread_index() / kRowChunks; }
   static DEVICE uint32_t chunk() { return fresh_thread_index() % kRowChunks; }
 
   // `source_of(row)` is this thread's chunk in the first block. Its K starts at `own_k` in a block.
   template <typename SourceOf>
-  DEVICE RowCopies(uint32_t destination, int own_k, SourceOf source_of)
+  DEVICE RowCopies(uint32_t destination, int own_k, SourceOf source_of, uint32_t spacing = 0)
       : destination_(destination),
         own_k_(own_k),
+        spacing_(spacing),
         in_last_pass_(int(first_row()) < kRows % kPassRows) {
+    uint32_t inside = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      sources_[pass] = source_of(min(first_row() + pass * kPassRows, uint32_t{kRows - 1}));
+      const Source source = source_of(first_row() + pass * kPassRows);
+      if (pass < kAddresses) sources_[pass] = source.address;
+      inside |= source.is_inside << pass;
     }
+    passes_inside_ = opaque(inside);
   }
 
   // `row_bytes` is the pitch in the stage, and `block_bytes` the way to the next block in memory.
   DEVICE void copy(uint32_t stage, int k_left, uint32_t row_bytes, uint32_t block_bytes) {
+    const uint32_t passes_to_read = own_k_ < k_left ? passes_inside_ : 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
+      const GlobalAddress source =
+          pass < kAddresses ? sources_[pass] : sources_[0].plus_product(spacing_, pass * kPassRows);
       if ((pass + 1) * kPassRows <= kRows || in_last_pass_) {
-        cp_async_or_zeros<kBytes>(stage + destination_ + pass * kPassRows * row_bytes,
-                                  sources_[pass], own_k_ >= k_left);
+        cp_async_or_zeros<kBytes>(stage + destination_ + pass * kPassRows * row_bytes, source,
+                                  !(passes_to_read & 1 << pass));
       }
-      sources_[pass] += block_bytes;
     }
+#pragma unroll
+    for (GlobalAddress& source : sources_) source += block_bytes;
   }
 
  private:
+  static constexpr int kAddresses = kEvenlySpaced ? 1 : kPasses;
+
   const uint32_t destination_;
   const int own_k_;
+  const uint32_t spacing_;
   const bool in_last_pass_;
-  GlobalAddress sources_[kPasses];
+  uint32_t passes_inside_;  // One bit for each.
+  GlobalAddress sources_[kAddresses];
 };
 
 // For a tile of at most kWidth tokens.
@@ -88,10 +106,11 @@ class Loader {
   static constexpr int kTokenChunks = Config::kSteps * kStepChunks;
   static constexpr int kAtomChunks = kAtomBytes / kChunkBytes;
 
-  using Codes = RowCopies<Config, Config::kWeightRows, 2 * kAtoms>;
-  using Scales = RowCopies<Config, Config::kMatrices * Config::kSfbAtomRows, kAtoms * kAtomChunks>;
-  using Tokens = RowCopies<Config, kWidth, kTokenChunks>;
-  using TokenScales = RowCopies<Config, kWidth, kAtoms, 4>;
+  using Codes = RowCopies<Config, Config::kWeightRows, 2 * kAtoms, !Config::kGated>;
+  using Scales =
+      RowCopies<Config, Config::kMatrices * Config::kSfbAtomRows, kAtoms * kAtomChunks, false>;
+  using Tokens = RowCopies<Config, kWidth, kTokenChunks, !Config::kGathered>;
+  using TokenScales = RowCopies<Config, kWidth, kAtoms, false, 4>;
   // A later pass must see the same swizzle as the first.
   static_assert(Codes::kPassRows % 8 == 0 &&
                 Tokens::kPassRows % (Config::kBlockScaled ? 8 : 2) == 0);
@@ -100,11 +119,17 @@ class Loader {
     const uint32_t chunk = Codes::chunk(), row_bytes = uint32_t(group.k) / 2;
     const uint32_t in_row = tile.k_begin * (kBlockK / 2) + chunk * kChunkBytes;
     const uint32_t at = Offsets::code_chunk(Codes::first_row(), chunk % 2);
-    return Codes(at + chunk / 2 * Offsets::kCodeAtomBytes, chunk * kPieceK, [&](uint32_t row) {
-      const uint32_t column = min(tile.first_column + int(row % Config::kBlockN), group.n - 1);
-      const uint8_t* data = Config::kGated && row >= Config::kBlockN ? group.b2.data : group.b.data;
-      return data + uint64_t{tile.matrix * group.n + column} * row_bytes + in_row;
-    });
+    return Codes(
+        at + chunk / 2 * Offsets::kCodeAtomBytes, chunk * kPieceK,
+        [&](uint32_t row) {
+          const int column = tile.first_column + row % Config::kBlockN;
+          const uint8_t* data =
+              Config::kGated && row >= Config::kBlockN ? group.b2.data : group.b.data;
+          return Source{
+              data + uint64_t{uint32_t(tile.matrix * group.n + column)} * row_bytes + in_row,
+              column < group.n};
+        },
+        row_bytes);
   }
 
   static DEVICE Scales scale_copies(const Group& group, const Tile& tile) {
@@ -112,12 +137,16 @@ class Loader {
     const uint32_t in_row = tile.k_begin * Offsets::kAtomRowBytes + chunk * kChunkBytes;
     const uint32_t at = Offsets::kSfb + fresh_thread_index() * kChunkBytes;
     return Scales(at, chunk / kAtomChunks * kAtomK, [&](uint32_t row) {
-      const int column =
-          min(tile.first_column + int(row % Config::kSfbAtomRows) * kAtomRows, group.n - 1);
+      const int column = (tile.first_column / kAtomRows + row % Config::kSfbAtomRows) * kAtomRows;
       const uint8_t* scales =
           Config::kGated && row >= Config::kSfbAtomRows ? group.b2.scales : group.b.scales;
-      return atoms_of_row(scales, group.n, group.k, tile.matrix, column) + in_row;
+      return Source{atoms_of_row(scales, group.n, group.k, tile.matrix, column) + in_row,
+                    column < min(group.n, tile.first_column + Config::kBlockN)};
     });
+  }
+
+  static DEVICE bool has_token(const Tile& tile, uint32_t token) {
+    return tile.first_token + int(token) < tile.token_end;
   }
 
   static DEVICE uint32_t row_of_a(const Group& group, const Tile& tile, uint32_t token) {
@@ -132,11 +161,14 @@ class Loader {
                         Offsets::token_chunk(Tokens::first_row(), chunk % kStepChunks);
     const uint8_t* matrix =
         record.tokens + int64_t{tile.batch} * record.a_matrix_rows * record.token_row_bytes;
-    return Tokens(at, chunk * (kBlockK / kTokenChunks), [&](uint32_t token) {
-      return matrix +
-             uint64_t{row_of_a(record.group, tile, token)} * uint32_t(record.token_row_bytes) +
-             in_row;
-    });
+    return Tokens(
+        at, chunk * (kBlockK / kTokenChunks),
+        [&](uint32_t token) {
+          const uint64_t row = row_of_a(record.group, tile, token);
+          return Source{matrix + row * uint32_t(record.token_row_bytes) + in_row,
+                        has_token(tile, token)};
+        },
+        record.token_row_bytes);
   }
 
   // A tile may start at any token, and may gather them, so each token's scales are copied alone.
@@ -144,10 +176,11 @@ class Loader {
     const uint32_t atom = TokenScales::chunk();
     const uint32_t at = Offsets::kSfa + (atom * Config::kBlockM + TokenScales::first_row()) * 4;
     return TokenScales(at, atom * kAtomK, [&](uint32_t token) {
-      if constexpr (!Config::kBlockScaled) return GlobalAddress();
+      if constexpr (!Config::kBlockScaled) return Source{};
       const uint32_t row = row_of_a(group, tile, token);
-      return GlobalAddress(atoms_of_row(group.a.scales, group.m, group.k, tile.batch, row) +
-                           (tile.k_begin * kAtoms + atom) * kAtomBytes + offset_in_atom(row));
+      const uint32_t in_row = (tile.k_begin * kAtoms + atom) * kAtomBytes + offset_in_atom(row);
+      return Source{atoms_of_row(group.a.scales, group.m, group.k, tile.batch, row) + in_row,
+                    has_token(tile, token)};
     });
   }
 
