@@ -137,7 +137,7 @@ def _doubt_about(kernel: Kernel, target: Target, device: torch.device) -> str | 
     if verdict.fault:
         raise UnsupportedError(
             f"{kernel.name} failed its self-check on {target.name}: {verdict.fault}; "
-            "please report the output of `hybrid-fp4 check`"
+            "please send us the file that `hybrid-fp4 report` writes"
         )
     return None
 

@@ -46,6 +46,12 @@ SUITES = {
     ],
 }
 
+SHORT = [
+    *(layer.format(m) for m in (1, 16, 64, 256, 4096) for layer in _MODEL_LAYERS[::2]),
+    *SUITES["moe"],
+]
+"""What `hybrid-fp4 report` times."""
+
 HELD_OUT = [
     # Llama 3, 8B and 70B.
     "1x6144x4096",

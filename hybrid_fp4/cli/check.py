@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import math
-import platform
+from collections.abc import Iterator
 
 import torch
 from tabulate import tabulate
@@ -29,34 +29,37 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--timeout must be a number of seconds above 0, got {options.timeout}")
     device, target = machine.require_gpu("check")
     kernels = _named(options.kernel, target)
-    facts = {"GPU": f"{target.name}, {target.arch}, {target.sms} SMs", "CUDA": torch.version.cuda}
-    facts |= {"Python": platform.python_version(), "system": platform.platform()}
-    packages = machine.versions(
-        "hybrid-fp4",
-        "torch",
-        "triton",
-        "cuda-bindings",
-        "nvidia-cuda-nvrtc",
-        "nvidia-cuda-nvrtc-cu12",
-    )
-    print(tabulate((facts | packages).items(), tablefmt="plain", disable_numparse=True), end="\n\n")
-
-    # A kernel that does not compile is reported below, by name.
-    with contextlib.suppress(Exception):
-        build_cases(kernels, target)
+    print(tabulate(machine.facts(target).items(), tablefmt="plain", disable_numparse=True), "\n")
     failures = 0
-    results = verdicts.check_and_store(kernels, target, device, options.timeout)
-    for kernel, verdict in zip(kernels, results, strict=True):
+    for kernel, verdict in zip(
+        kernels, results(kernels, target, device, options.timeout), strict=True
+    ):
         failures += verdict.fault is not None
         outcome = f"FAILED: {verdict.fault}" if verdict.fault else "ok"
         print(f"{kernel.backend:7}{kernel.name:32}{outcome}", flush=True)
-    print(f"\n{len(kernels) - failures} of {len(kernels)} kernels are right.")
+    print(f"\n{summary(len(kernels), failures)}")
     return 1 if failures else 0
 
 
+def usable_kernels(target: Target) -> list[Kernel]:
+    return [kernel for kernel in registry.gpu_kernels(target) if any(cases_for(kernel, target))]
+
+
+def results(
+    kernels: list[Kernel], target: Target, device: torch.device, timeout: float
+) -> Iterator[self_check.Verdict]:
+    # A kernel that does not compile gets a verdict that says so.
+    with contextlib.suppress(Exception):
+        build_cases(kernels, target)
+    return verdicts.check_and_store(kernels, target, device, timeout)
+
+
+def summary(kernels: int, failures: int) -> str:
+    return f"{kernels - failures} of {kernels} kernels are right."
+
+
 def _named(names: list[str] | None, target: Target) -> list[Kernel]:
-    usable = [kernel for kernel in registry.gpu_kernels(target) if any(cases_for(kernel, target))]
-    known = registry.kernels_by_name(target)
+    usable, known = usable_kernels(target), registry.kernels_by_name(target)
     if unknown := [name for name in names or () if known.get(name) not in usable]:
         among = ", ".join(kernel.name for kernel in usable)
         raise ValueError(f"--kernel must be among {among}, got {', '.join(unknown)}")

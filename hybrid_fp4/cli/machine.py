@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import os
+import platform
 import tempfile
 from pathlib import Path
 
@@ -58,7 +59,29 @@ def require_writable_file(path: Path) -> None:
         raise OSError(f"cannot write {path}: it is a folder, or read-only")
 
 
-def versions(*names: str) -> dict[str, str]:
+def facts(target: Target) -> dict[str, str]:
+    """What a bug report needs. None of it names the user or the host."""
+    return {
+        "GPU": f"{target.name}, {target.arch}, {target.sms} SMs",
+        "CUDA": str(torch.version.cuda),
+        "Python": platform.python_version(),
+        "system": platform.platform(),
+    } | _versions(
+        "hybrid-fp4",
+        "torch",
+        "triton",
+        "cuda-bindings",
+        "nvidia-cuda-nvrtc",
+        "nvidia-cuda-nvrtc-cu12",
+    )
+
+
+def library_versions() -> dict[str, str]:
+    """The libraries that the benchmark times."""
+    return _versions("torch", "triton", "humming-kernels", "vllm")
+
+
+def _versions(*names: str) -> dict[str, str]:
     versions = {}
     for name in names:
         try:
