@@ -34,7 +34,7 @@ def spread(x: torch.Tensor, index: torch.Tensor, experts: int) -> reference_rout
 
 
 def sort_picks(index: torch.Tensor, offsets: torch.Tensor, places: torch.Tensor) -> bool:
-    """False if the kernel cannot be loaded. Nor can one that gathers, so no reference is needed."""
+    """False if the kernel cannot be loaded. No GEMM can gather then, so it needs no fallback."""
 
     def sort(index: torch.Tensor) -> bool:
         routing.sort_picks(index, offsets, places)

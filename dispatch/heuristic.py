@@ -1,7 +1,7 @@
 """The heuristic: each family's kernel with the lowest estimate.
 
 A family has up to hundreds of kernels, and estimating them all is most of the cost of a new
-problem. So similar problems share the ranking of one stand-in.
+problem. So similar problems share the ranking of one representative.
 """
 
 import functools
@@ -36,8 +36,8 @@ def shortlist(family: Family, problem: Problem, target: Target) -> Iterator[Esti
     """The family's best few kernels, best first. Empty only if none of them can run the problem."""
     found = False
     if problem.form != "list":
-        stand_in = problem.with_m(rounded_m(problem.shapes[0][0]))
-        for leader in _leaders(family, stand_in, target):
+        representative = problem.with_m(rounded_m(problem.shapes[0][0]))
+        for leader in _leaders(family, representative, target):
             if leader.kernel.declines(problem, target) is None:
                 found = True
                 yield leader
@@ -72,5 +72,5 @@ def _as_experts(problem: Problem) -> Problem:
 
 
 @functools.lru_cache(maxsize=8192)
-def _leaders(family: Family, stand_in: Problem, target: Target) -> list[Estimated]:
-    return rank(family.kernels, stand_in, target)[:_FINALISTS]
+def _leaders(family: Family, representative: Problem, target: Target) -> list[Estimated]:
+    return rank(family.kernels, representative, target)[:_FINALISTS]

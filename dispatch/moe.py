@@ -55,14 +55,14 @@ def should_gather(gathered: Problem, target: Target, backend: str) -> bool:
 def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool:
     """Whether the heuristic prefers the gather. It answers alike for all M that share a ranking.
 
-    So `warmup` can tell which of the two products each M gets, and need not compile both.
+    So `warmup` can tell which of the two GEMMs each M gets, and need not compile both.
     """
     if backend not in ("auto", "ptx"):
         return False
-    stand_in = gathered.with_m(heuristic.rounded_m(gathered.shapes[0][0]))
-    copied = stand_in.ungathered()
-    for family in registry.suited_families("ptx", stand_in, target):
-        if family.copy_time and (best := heuristic.best_of(family, stand_in, target)):
+    representative = gathered.with_m(heuristic.rounded_m(gathered.shapes[0][0]))
+    copied = representative.ungathered()
+    for family in registry.suited_families("ptx", representative, target):
+        if family.copy_time and (best := heuristic.best_of(family, representative, target)):
             usual = choose(copied, target._replace(name=""), backend).kernel
             with_copy = usual.estimate(copied, target) + family.copy_time(copied, target)
             if usual.backend == "ptx" and best.microseconds < with_copy:

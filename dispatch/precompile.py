@@ -1,4 +1,4 @@
-"""Compiles, checks and loads every kernel that a product can get, whatever its M."""
+"""Compiles, checks and loads every kernel that a GEMM can get, whatever its M."""
 
 from collections.abc import Iterator, Mapping
 
@@ -81,7 +81,7 @@ def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Pro
         last = min(heuristic.rounded_m(first), limit)
         yield from ((problem.with_m(m), target._replace(name="")) for m in {first, last})
         first = last + 1
-    # No entry is of a gathered product, and one without `allow_fp8` may serve a call with it.
+    # No entry is of a gathered GEMM, and one without `allow_fp8` may serve a call with it.
     usual = problem.ungathered()
     for timed in dict.fromkeys((usual, usual._replace(allow_fp8=False))):
         for m in tuning.times_by_m(target.name, timed):

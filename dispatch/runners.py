@@ -41,7 +41,7 @@ def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
 
 @contextlib.contextmanager
 def noting_problems() -> Iterator[list[tuple[Problem, torch.device]]]:
-    """Within it, this thread's products are listed instead of run, and leave `out` unwritten."""
+    """Within it, this thread's GEMMs are listed instead of run, and leave `out` unwritten."""
     noted: list[tuple[Problem, torch.device]] = []
     token = _noted.set(noted)
     try:

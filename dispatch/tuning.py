@@ -49,7 +49,7 @@ def key_of(problem: Problem) -> str:
 
 
 def times_by_m(gpu: str, problem: Problem) -> dict[int, dict[str, float]]:
-    """The entries for a problem that is no list, whatever its M."""
+    """The entries for a dense or experts problem, whatever its M."""
     return entries_for(gpu).by_m.get(_M_IN_KEY.sub("", key_of(problem), 1), {})
 
 

@@ -86,7 +86,7 @@ def _picks_in(config: object) -> int:
 
 
 def _layers_in(module: torch.nn.Module) -> Iterator[Layer]:
-    """Not the parts of a layer, which it may never call on their own."""
+    """Leaves out a layer's own sublayers, which it may never call separately."""
     if isinstance(module, Layer):
         yield module
     else:

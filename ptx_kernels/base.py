@@ -1,4 +1,4 @@
-"""The half of the kernel protocol that follows from a launch description."""
+"""The base class of PTX kernels, which compiles and loads what `program` describes."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""Examples of the launches around a product, which between them hold every variant's code."""
+"""Examples of the launches around a GEMM, for `compile` and the compile tests."""
 
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.target import Target

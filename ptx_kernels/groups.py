@@ -1,4 +1,4 @@
-"""Builds the structs of `csrc/common/group.cuh`, and the macros that every product takes."""
+"""Builds the structs of `csrc/common/group.cuh`, and the macros that every GEMM takes."""
 
 import functools
 import math

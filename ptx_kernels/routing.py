@@ -1,4 +1,4 @@
-"""`core.routing` on sm_80 and later, in one launch each way: `csrc/routing`.
+"""MoE routing on sm_80 and later, in one launch each way: `csrc/routing`.
 
 Tensors are contiguous, not empty and on the current device. `x` and `rows` start at a multiple of
 16 bytes.

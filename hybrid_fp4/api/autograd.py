@@ -7,13 +7,13 @@ import torch
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
-NO_BACKWARD = "hybrid_fp4's products are for inference, and have no backward"
+NO_BACKWARD = "hybrid_fp4's GEMMs are for inference, and have no backward"
 
 
 def refuse_backward(result: torch.Tensor, *inputs: object) -> torch.Tensor:
     if torch.is_grad_enabled():
         for value in inputs:
-            # An `isinstance` that fails is slow, so the usual other kinds are passed over first.
+            # An `isinstance` that fails is slow, so the other common types are skipped first.
             if value is None or type(value) is NVFP4Tensor:
                 continue
             if isinstance(value, torch.Tensor) and value.requires_grad:

@@ -16,7 +16,7 @@ Biases = Sequence[torch.Tensor | None]
 
 
 class Options(NamedTuple):
-    """The arguments that are no tensors."""
+    """The arguments other than tensors."""
 
     activation: Activation | None = None
     out_dtype: torch.dtype | None = None

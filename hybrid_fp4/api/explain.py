@@ -85,7 +85,7 @@ def pose(
     if grouped and batch != 1:
         raise ValueError(f"batch applies to gemm and dual_gemm, got {batch} for {op}")
     if not grouped and experts is not None:
-        raise ValueError(f"experts applies to the grouped products, got {experts} for {op}")
+        raise ValueError(f"experts applies to the grouped GEMMs, got {experts} for {op}")
 
     form, count = ("list", 1) if grouped else ("dense", batch)
     if grouped and (dual or experts is not None):

@@ -1,4 +1,4 @@
-"""Checks of the products' arguments. Each error names the argument, the rule and what came."""
+"""Checks of the GEMMs' arguments. Each error names the argument, the rule and the value given."""
 
 import math
 from collections.abc import Sequence
@@ -85,7 +85,7 @@ def bias_pair(bias: object) -> Biases:
 
 
 def check_lists(call: ListCall) -> None:
-    """That they are lists of one length. `check_list_call` looks at their items."""
+    """Checks that the lists are equally long. `check_list_call` looks at their items."""
     for name, value in (("a", call.a), ("b", call.b), ("bias", call.bias), ("out", call.out)):
         if value is None and name in ("bias", "out"):
             continue
@@ -131,12 +131,12 @@ def check_list_call(call: ListCall) -> Checked:
 
 def check_untracked(name: str, out: torch.Tensor) -> None:
     if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} must not require grad: the products have no backward")
+        raise ValueError(f"{name} must not require grad: the GEMMs have no backward")
 
 
 def check_group_count(count: int) -> None:
     if count > MAX_GROUPS:
-        raise ValueError(f"a grouped product takes at most {MAX_GROUPS} groups, got {count}")
+        raise ValueError(f"a grouped GEMM takes at most {MAX_GROUPS} groups, got {count}")
 
 
 def check_sizes(rows: int, n: int, k: int, matrices: int = 1) -> None:
@@ -213,7 +213,7 @@ def _check_up(b1: NVFP4Tensor, b2: Any) -> None:
 
 
 def check_activation(activation: object, gated: bool) -> None:
-    """A gated product needs an activation, and a plain one may have none."""
+    """A gated GEMM needs an activation, and a plain one may have none."""
     if isinstance(activation, ClampedSwiGLU):
         if not gated:
             raise ValueError("activation may be a ClampedSwiGLU only where there is a gate")

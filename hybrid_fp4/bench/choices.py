@@ -22,7 +22,7 @@ Qwen3-30B-A3B's gate and up: 128 of them, with N = 768 and K = 2048, of which a 
 
 A name holds the family, then the tile as tokens by weight rows. `decode`, `scaled` and `sliced` are
 [Triton's](architecture.md#the-triton-kernels), and the rest are PTX. Only the choices for sm_90
-rest on [measurements](verification.md). On sm_121, `scaled` and FP8 need Triton 3.8.
+rest on [measurements](verification.md) of the card itself.
 
 `scripts/map` writes this page, and a test holds it against the dispatcher.
 """
@@ -40,7 +40,9 @@ def page() -> str:
             rows = []
             for tokens in TOKENS:
                 problem = problem_for(layer, mode, tokens)
-                kernels = (choose(problem, one, "auto").kernel for one in ARCHITECTURES.values())
+                kernels = (
+                    choose(problem, target, "auto").kernel for target in ARCHITECTURES.values()
+                )
                 rows.append([tokens, *(kernel.name for kernel in kernels)])
             table = tabulate(rows, ["Tokens", *ARCHITECTURES], "github")
             sections.append(f"## {layer}, {mode}\n\n{table}\n")

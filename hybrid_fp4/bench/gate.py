@@ -1,4 +1,4 @@
-"""The fused SiLU-multiply that follows a peer's product on joined gate and up weights."""
+"""The fused SiLU-multiply that follows a peer's GEMM on joined gate and up weights."""
 
 import torch
 import triton

@@ -28,7 +28,7 @@ def measure(device: torch.device) -> Iterator[Row]:
         rounds = [[_time(call) for call in calls] for _ in range(_ROUNDS)]
         ours, theirs = map(min, zip(*rounds, strict=True))
         yield Row("host", name, None, {"auto": ours, "torch": theirs})
-    # The least of several leaves out the calls that had to compile a kernel.
+    # Taking the minimum leaves out the calls that had to compile a kernel.
     planning = min(_time(call, 1) for call in itertools.islice(new_lists(device), _ROUNDS))
     yield Row("host", f"grouped_gemm, a new list of {_MANY_GROUPS}", None, {"auto": planning})
 
@@ -87,10 +87,10 @@ def _random(device: torch.device, *rows: int) -> torch.Tensor:
 def _task(a: NVFP4Tensor, *weights: NVFP4Tensor) -> tuple[Any, ...]:
     """The tuple of a GPU MODE task, without the row-major scales, which are never read."""
     operands = a, *weights
-    codes = [one.data[None].permute(1, 2, 0) for one in operands]
-    atoms = [one.scales.view(1, -1, _WIDTH // 64, 32, 4, 4) for one in operands]
+    codes = [operand.data[None].permute(1, 2, 0) for operand in operands]
+    atoms = [operand.scales.view(1, -1, _WIDTH // 64, 32, 4, 4) for operand in operands]
     c = torch.empty(1, a.shape[0], _WIDTH, dtype=torch.float16, device=a.device).permute(1, 2, 0)
-    return *codes, *(None for _ in operands), *(one.permute(3, 4, 1, 5, 2, 0) for one in atoms), c
+    return *codes, *(None for _ in operands), *(view.permute(3, 4, 1, 5, 2, 0) for view in atoms), c
 
 
 def _time(call: Call, calls: int = _CALLS) -> float:

@@ -28,7 +28,7 @@ class Roofline(NamedTuple):
 
 @functools.cache
 def measure_roofline(device: torch.device, a_format: str) -> Roofline:
-    """The rates of torch's fastest large product, and of its fastest pass over memory."""
+    """The rates of torch's fastest large GEMM, and of its fastest pass over memory."""
 
     def fresh_sum() -> Call:
         source = torch.rand(_STREAMED_BYTES // 4, device=device)

@@ -49,7 +49,9 @@ class Workload:
     def expected(self, in_fp8: bool = False) -> list[accuracy.Expected]:
         if in_fp8 not in self._expected:
             epilogue = self.problem.epilogue
-            self._expected[in_fp8] = [accuracy.expect(epilogue, one, in_fp8) for one in self.groups]
+            self._expected[in_fp8] = [
+                accuracy.expect(epilogue, group, in_fp8) for group in self.groups
+            ]
         return self._expected[in_fp8]
 
     def input_bytes(

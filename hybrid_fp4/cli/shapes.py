@@ -42,7 +42,7 @@ def jobs(options: argparse.Namespace, has_gpu: bool) -> dict[str, list[suites.Jo
         chosen |= {name: SUITES[name] for name in names} if has_gpu else suites.CPU_SUITES
     return {
         suite: [
-            suites.job_for(suite, one, options.activations, options.allow_fp8) for one in shapes
+            suites.job_for(suite, shape, options.activations, options.allow_fp8) for shape in shapes
         ]
         for suite, shapes in chosen.items()
     }

@@ -24,6 +24,9 @@ CONSTANTS = {
 }
 """By architecture, then by family."""
 
+TOKENS_PER_PICK = 0.25
+"""A token is taken to pick four experts, so that `warmup` finds a kernel without the number."""
+
 _MOST_KINDS = 8
 _IMBALANCE = 0.15
 _QUANTILES = (-1.15, 1.15, -0.32, 0.32)  # The middles of a normal distribution's quarters.
@@ -64,14 +67,14 @@ def tiles_of(problem: Problem, block_m: int, block_n: int) -> tuple[Tiles, ...]:
             ceil_div(m, ceil_div(m, block_m)),
             k,
         )
-        for matrices, m, n, k in _typical_products(problem)
+        for matrices, m, n, k in _typical_gemms(problem)
     )
 
 
 @functools.lru_cache(maxsize=16)
 def traffic_of(problem: Problem) -> Traffic:
     matrices, a_values = 1 + problem.dual, problem.activation_values
-    read = sum(count * n * k for count, _, n, k in _typical_products(problem))
+    read = sum(count * n * k for count, _, n, k in _typical_gemms(problem))
     held = problem.count * sum(n * k for _, n, k in problem.shapes)
     outputs = problem.batches * sum(m * n for m, n, _ in problem.shapes)
     return Traffic(
@@ -83,12 +86,22 @@ def traffic_of(problem: Problem) -> Traffic:
     )
 
 
+def bytes_saved_by_gather(problem: Problem) -> float:
+    """What it takes to copy each token for each of its picks."""
+    traffic = traffic_of(problem)
+    moved = 2 * traffic.a_values * (1 + TOKENS_PER_PICK)
+    if problem.a_format == "fp4":
+        # The quantizer then gets every copy too.
+        moved += (2 * traffic.a_values + traffic.a_bytes) * (1 - TOKENS_PER_PICK)
+    return moved
+
+
 @functools.lru_cache(maxsize=256)
 def overflow_chance(problem: Problem, block_m: int) -> float:
     """The chance that some expert needs more tiles than `tiles_of` gives the fullest one."""
     ((m, _, _),) = problem.shapes
     in_use, rows = _rows_per_expert(problem.count, m)
-    covered = round_up(max(kind[1] for kind in _typical_products(problem)), block_m)
+    covered = round_up(max(kind[1] for kind in _typical_gemms(problem)), block_m)
     return 1 - rows.cdf(covered + 0.5) ** in_use if rows.stdev and covered < m else 0.0
 
 
@@ -115,8 +128,8 @@ def soft_max(first: float, second: float, sharpness: float) -> float:
 
 
 @functools.lru_cache(maxsize=16)
-def _typical_products(problem: Problem) -> list[tuple[int, int, int, int]]:
-    """A few kinds of product that stand for the problem: how many, and their M, N and K."""
+def _typical_gemms(problem: Problem) -> list[tuple[int, int, int, int]]:
+    """A few kinds of GEMM that stand for the problem: how many, and their M, N and K."""
     if problem.form == "experts":
         return _typical_experts(problem.count, *problem.shapes[0])
     shapes, size = sorted(problem.shapes), ceil_div(len(problem.shapes), _MOST_KINDS)

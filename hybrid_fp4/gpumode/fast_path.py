@@ -1,7 +1,7 @@
 """Launches from addresses alone, when a call's tensors are laid out as an earlier call's were.
 
 `gpumode` needs this, since the views that turn its tuples into operands cost several times as much
-as the product's own host time. A call's tensors are, for each group in turn, those of `FIELDS` that
+as the GEMM's own host time. A call's tensors are, for each group in turn, those of `FIELDS` that
 it has. A call that is unusual in any way gets no shortcut, and goes through the public product.
 """
 
@@ -63,7 +63,7 @@ def run(
     outputs: Sequence[Any],
     backend: str,
 ) -> None:
-    """`slow_path` checks the tensors, and calls the public product on views of them."""
+    """`slow_path` checks the tensors, and calls the public GEMM on views of them."""
     # Wrappers are not looked for here, since no known key holds one.
     if not tensors or is_traced():
         slow_path(tensors, backend)
@@ -85,7 +85,10 @@ def _key_of(slow_path: Hashable, tensors: Sequence[Any]) -> Hashable:
         parts = [slow_path, tensors[0].device]
         for t in tensors:
             parts += type(t), t.is_neg(), t.shape, t.stride(), t.dtype, t.get_device()
-    except (AttributeError, RuntimeError):  # The slow path names what is no strided tensor.
+    except (
+        AttributeError,
+        RuntimeError,
+    ):  # The slow path raises a clear error for an argument that is not a strided tensor.
         return None
     return tuple(parts)
 

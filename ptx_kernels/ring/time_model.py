@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.cost_model import (
+    TOKENS_PER_PICK,
+    bytes_saved_by_gather,
     constants_for,
     makespan,
     overflow_chance,
@@ -23,7 +25,6 @@ from hybrid_fp4.ptx_kernels.ring.tile import PANEL_TOKENS, TileConfig
 from hybrid_fp4.ptx_kernels.stream_k import stream_last_wave
 
 _SCHEDULERS = 4
-_TYPICAL_PICKS = 8
 
 
 class _Step(NamedTuple):
@@ -75,12 +76,7 @@ def estimate(problem: Problem, target: Target, tile: TileConfig, streams: bool) 
 
 def copy_time(problem: Problem, target: Target) -> float:
     """The time to write a copy of each token for each of its picks, which a gather saves."""
-    traffic = traffic_of(problem)
-    moved = 2 * traffic.a_values * (1 + 1 / _TYPICAL_PICKS)
-    if problem.a_format == "fp4":
-        # The quantizer then gets every copy too.
-        moved += (2 * traffic.a_values + traffic.a_bytes) * (1 - 1 / _TYPICAL_PICKS)
-    return rates_of(target).dram_byte * moved
+    return rates_of(target).dram_byte * bytes_saved_by_gather(problem)
 
 
 def _stage_time(
@@ -116,5 +112,6 @@ def _prepass_time(
         return 0.0
     traffic = traffic_of(problem)
     moved = traffic.a_bytes + traffic.a_values * (1 if prepass.in_fp8 else 2)
-    moved = moved / (problem.a_picks or 1) + traffic.block_scales * prepass.in_fp8
+    moved *= TOKENS_PER_PICK if problem.a_gathered else 1
+    moved += traffic.block_scales * prepass.in_fp8
     return times.launch + rates_of(target).dram_byte * moved

@@ -100,7 +100,7 @@ def _headers() -> dict[str, str]:
 
 
 def _included_by(text: str) -> dict[str, str]:
-    """So that editing one family's header does not make the others compile again."""
+    """The headers in a source's cache key, so that editing one recompiles only its users."""
     included: dict[str, str] = {}
     unread = [text]
     while unread:

@@ -214,7 +214,7 @@ def _encode_map(tensor_map: TensorMap, base: int) -> bytes:
 
 @functools.lru_cache(maxsize=16384)
 def _encoded(tiling: tuple[Any, ...], base: int) -> bytes:
-    """A weight's map outlasts the other addresses of its calls. The key is all that it holds."""
+    """A weight's map outlasts the other addresses of its calls. The key covers all its fields."""
     rank, arguments, span = _map_arguments(*tiling)
     encoded = _checked(*cuda.cuTensorMapEncodeTiled(_BYTES, rank, base, *arguments))
     return _mended(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES), span)

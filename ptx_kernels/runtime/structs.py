@@ -77,7 +77,7 @@ class Layout(NamedTuple):
     size: int
     alignment: int
     members: tuple[Member, ...] = ()
-    """Of an array, those of the first item."""
+    """An array lists only the members of its first item."""
 
 
 _SCALARS = {

@@ -44,7 +44,7 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
     }
     clusters = tiles if splits_k else min(tiles, target.sms // tile.cta_group)
     cluster = tile.cta_group * split
-    product = Launch(
+    gemm = Launch(
         Source("tcgen05/tcgen05_gemm.cu", tuple(defines.items())),
         blocks=clusters * cluster,
         threads=(EPILOGUE_WARPS + 2 + tile.swap_ab) * 32,
@@ -53,7 +53,7 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
         cluster=cluster,
         use_pdl=True,
     )
-    return builder.finish(product)
+    return builder.finish(gemm)
 
 
 def _tensor_maps(problem: Problem, index: int, tile: TileConfig) -> list[TensorMap]:

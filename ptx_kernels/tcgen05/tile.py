@@ -50,7 +50,7 @@ class TileConfig(NamedTuple):
         return Schedule(self.block_m, self.block_n, 1 if self.swap_ab else ATOM_ROWS)
 
     def weight_bytes(self, matrices: int) -> int:
-        """Of one CTA's stage, with the scales."""
+        """The weights' bytes in one CTA's stage, with their scales."""
         codes = self.block_n // self.cta_group * ROW_BYTES
         return matrices * (codes + ceil_div(self.block_n, ATOM_ROWS) * ATOM_ROW_BYTES)
 

@@ -58,7 +58,7 @@ class WgmmaKernel(PtxKernel):
         if self.tile.stages(problem, target) < self.tile.fewest_stages:
             return "too few stages of the tile fit in smem"
         if self.streams and problem.form != "dense":
-            return "stream-K is for plain and dual products"
+            return "stream-K is for plain and dual GEMMs"
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:

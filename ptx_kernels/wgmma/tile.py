@@ -18,7 +18,9 @@ _FP8_TABLES_BYTES = 4096 + 2048  # The weights' lookup table, and the tokens' sc
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
 _NARROWEST_MMA = 32  # A narrower MMA gains nothing, as dequantization sets the pace.
-_LOWEST_TILE = 64  # Lower tiles would spend most of their time repeating the dequantization.
+_LOWEST_TILE = (
+    64  # With a smaller block_m, tiles would spend most of their time repeating the dequantization.
+)
 
 Route = Literal["plain", "fused", "permuted", "fp8"]
 """How tokens reach the MMAs.

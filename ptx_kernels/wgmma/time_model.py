@@ -3,6 +3,8 @@
 from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.cost_model import (
     CONSTANTS,
+    TOKENS_PER_PICK,
+    bytes_saved_by_gather,
     makespan,
     overflow_chance,
     soft_max,
@@ -17,8 +19,6 @@ from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 / 132}
 """The share of the SMs that clusters of each size can occupy, as one H200's driver reported."""
 
-# A token is taken to pick four experts, so that `warmup` need not know the number to find a kernel.
-_GATHERED_SHARE = 0.25
 _TIMES = CONSTANTS["sm_90"]["wgmma"]
 
 
@@ -63,12 +63,7 @@ def estimate(
 
 def copy_time(problem: Problem, target: Target) -> float:
     """The time to write a copy of each token for each of its picks, which a gather saves."""
-    traffic = traffic_of(problem)
-    moved = 2 * traffic.a_values * (1 + _GATHERED_SHARE)
-    if problem.a_format == "fp4":
-        # The quantizer then gets every copy too.
-        moved += (2 * traffic.a_values + traffic.a_bytes) * (1 - _GATHERED_SHARE)
-    return _TIMES.prepass_byte * moved / target.dram_speedup
+    return _TIMES.prepass_byte * bytes_saved_by_gather(problem) / target.dram_speedup
 
 
 def _routing_time(
@@ -144,7 +139,7 @@ def _prepass_time(problem: Problem, target: Target, tile: TileConfig) -> float:
         return 0.0
     traffic = traffic_of(problem)
     moved = _TIMES.prepass_byte * (traffic.a_bytes + traffic.a_values * tile.token_bytes)
-    moved *= _GATHERED_SHARE if problem.a_gathered else 1
+    moved *= TOKENS_PER_PICK if problem.a_gathered else 1
     if tile.route != "fp8":
         return _TIMES.prepass + moved / target.dram_speedup
     moved += _TIMES.scanned_byte * traffic.block_scales
