@@ -11,14 +11,16 @@ from hybrid_fp4.dispatch.heuristic import rank
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
-from hybrid_fp4.triton_kernels import kernels as triton_kernels
+from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
+from hybrid_fp4.triton_kernels.scaled import kernel as scaled
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
 
 FAMILIES: tuple[Family, ...] = (
     wgmma.FAMILY,
     direct.FAMILY,
     tcgen05.FAMILY,
-    *triton_kernels.FAMILIES,
+    dequantize.FAMILY,
+    scaled.FAMILY,
     sliced.FAMILY,
 )
 REFERENCE = ReferenceKernel()

@@ -1,6 +1,6 @@
-"""The half of the kernel protocol that follows from a launch description.
+"""The base class of the Triton kernels. It builds and loads the launches that a subclass describes.
 
-Triton itself is imported only when a kernel is described.
+Choosing a kernel must not pay for importing Triton, so that import waits until `program` is called.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Binary, Runner
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, Target
-from hybrid_fp4.triton_kernels.spec import Spec
+from hybrid_fp4.triton_kernels.constexprs import Spec
 
 if TYPE_CHECKING:
-    from hybrid_fp4.triton_kernels.launch import Program
+    from hybrid_fp4.triton_kernels.runtime import Program
 
-# Triton also serves the architectures that are newer than this release.
+# The range is open-ended, since Triton also serves GPUs that are newer than this library.
 EVERY_GPU = frozenset(range(OLDEST_CAPABILITY, 1000))
 
 
@@ -44,7 +44,8 @@ class TritonKernel(ABC):
     def _describe(self, problem: Problem, target: Target) -> Program: ...
 
     def program(self, problem: Problem, target: Target) -> Program:
-        triton_version()  # Explains a missing package better than the imports that follow would.
+        # If Triton is missing, this says how to install it, which a failed import would not.
+        triton_version()
         return self._describe(problem, target)
 
     def build(self, problem: Problem, target: Target) -> list[Binary]:
@@ -53,7 +54,7 @@ class TritonKernel(ABC):
 
     def load(self, problem: Problem, target: Target, device: torch.device) -> Runner:
         program = self.program(problem, target)
-        from hybrid_fp4.triton_kernels.launch import LoadedProgram
+        from hybrid_fp4.triton_kernels.runtime import LoadedProgram
 
         return LoadedProgram(program, target.capability, device)
 

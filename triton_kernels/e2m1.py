@@ -2,8 +2,8 @@
 
 A code's sign goes to bit 15, and its other three bits to the two lowest exponent bits and the
 highest mantissa bit. That is its value times 2^-14 in fp16, or 2^-126 in bf16. One multiply applies
-the block scale and removes most of that factor, which gives value * scale / GAIN. To remove all of
-it, the multiplier would overflow fp16, so the product multiplies its accumulators by GAIN instead.
+the block scale and removes most of that factor, which gives value * scale / GAIN. A multiplier
+that removed all of it would overflow fp16, so the GEMM multiplies its accumulators by GAIN.
 """
 
 import triton
@@ -19,7 +19,7 @@ def mma_type(a_format: str) -> tl.dtype:
 
 @triton.jit
 def scale_as_fp16(scale_bytes: tl.tensor) -> tl.tensor:
-    """The e4m3 in the low byte, times 2^-8. sm_80 has no instruction that converts e4m3."""
+    """Converts the e4m3 in the low byte, times 2^-8. sm_80 has no instruction for this."""
     bits = (scale_bytes & 0x7F) << 7 | (scale_bytes & 0x80) << 8
     bits = tl.where(scale_bytes & 0x7F == 0x7F, 0x7E00, bits)
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
@@ -29,7 +29,10 @@ def scale_as_fp16(scale_bytes: tl.tensor) -> tl.tensor:
 def dequantize_words(
     packed: tl.tensor, scale_bytes: tl.tensor, dtype: tl.constexpr, use_assembly: tl.constexpr
 ) -> tl.tuple:
-    """The four codes of each int16 in `packed`, times the e4m3 in the low byte beside it."""
+    """Dequantizes the four codes in each int16 of `packed`, into one tensor for each position.
+
+    The low byte of the matching element of `scale_bytes` is their block scale.
+    """
     multiplier = scale_as_fp16(scale_bytes) * 32768.0
     if use_assembly:
         if dtype == tl.bfloat16:

@@ -1,10 +1,13 @@
-"""From fp32 accumulators, [weight rows, tokens], to the output. Split-K goes through memory."""
+"""Turns a tile's fp32 accumulators, [weight rows, tokens], into output.
+
+With split-K, each program stores its partial sums, and `add_partials` finishes the tile.
+"""
 
 import triton
 import triton.language as tl
 
 from hybrid_fp4.core.formats import FLOAT_CODES
-from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels import arguments
 from hybrid_fp4.triton_kernels.activations import activate, up_factor
 from hybrid_fp4.triton_kernels.tiles import Tile, find_tile, weight_columns
 
@@ -47,7 +50,7 @@ def add_partials(call: tl.tuple, spec: tl.constexpr) -> None:
 def _partials(
     group: tl.tensor, program: tl.tensor, tokens: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    base = record.aligned_pointer(group, "partials", tl.float32, spec)
+    base = arguments.aligned_pointer(group, "partials", tl.float32, spec)
     base += program.to(tl.int64) * (spec.block_m * spec.weight_rows)
     return base + tokens[None, :] * spec.weight_rows + tl.arange(0, spec.weight_rows)[:, None]
 
@@ -69,10 +72,10 @@ def _store_output(
     else:
         values = activate(values, spec)
 
-    n = record.size(group, "n", spec, spec.n_multiple)
+    n = arguments.size(group, "n", spec, spec.n_multiple)
     columns = tile.first_column + tl.arange(0, spec.block_n)
-    out = record.aligned_pointer(group, "out", float_type(spec.epilogue.out_format), spec)
-    rows = tile.batch.to(tl.int64) * record.size(group, "m", spec) + tokens
+    out = arguments.aligned_pointer(group, "out", float_type(spec.epilogue.out_format), spec)
+    rows = tile.batch.to(tl.int64) * arguments.size(group, "m", spec) + tokens
     tl.store(
         out + rows[None, :] * n + columns[:, None],
         values.to(float_type(spec.epilogue.out_format)),
@@ -85,11 +88,11 @@ def _store_output(
 
 @triton.jit
 def _a_scales(group: tl.tensor, tile: Tile, tokens: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """One global scale, or [1, tokens]."""
-    scales = record.pointer(group, "a_global_scale", tl.float32, spec)
-    scales += tile.batch * record.word(group, "a_matrix_stride", spec)
+    """The global scale of `a`: one number, or [1, tokens] if each row has its own."""
+    scales = arguments.pointer(group, "a_global_scale", tl.float32, spec)
+    scales += tile.batch * arguments.word(group, "a_matrix_stride", spec)
     if spec.a_row_scales:
-        scales += tokens * record.word(group, "a_row_stride", spec)
+        scales += tokens * arguments.word(group, "a_row_stride", spec)
         end = tl.where(tile.has_weights, tile.token_end, 0)
         result = tl.load(scales, tokens < end, other=0.0)[None, :]
     else:
@@ -99,9 +102,9 @@ def _a_scales(group: tl.tensor, tile: Tile, tokens: tl.tensor, spec: tl.constexp
 
 @triton.jit
 def _weight_scales_and_bias(group: tl.tensor, tile: Tile, spec: tl.constexpr) -> tl.tuple:
-    """For each of the tile's weight rows."""
+    """The global scale and the bias that belong to each of the tile's weight rows."""
     columns, is_up = weight_columns(tile, spec)
-    mask = columns < tl.where(tile.has_weights, record.size(group, "n", spec), 0)
+    mask = columns < tl.where(tile.has_weights, arguments.size(group, "n", spec), 0)
     scales = _global_scales(group, "b", tile.matrix, columns, mask & ~is_up, spec)
     bias = _bias(group, "bias", tile.matrix, columns, mask & ~is_up, spec)
     if spec.epilogue.gated:
@@ -119,9 +122,9 @@ def _global_scales(
     mask: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    scales = record.pointer(group, operand + "_global_scale", tl.float32, spec)
-    scales += matrix * record.word(group, operand + "_matrix_stride", spec)
-    return tl.load(scales + rows * record.word(group, operand + "_row_stride", spec), mask, 0.0)
+    scales = arguments.pointer(group, operand + "_global_scale", tl.float32, spec)
+    scales += matrix * arguments.word(group, operand + "_matrix_stride", spec)
+    return tl.load(scales + rows * arguments.word(group, operand + "_row_stride", spec), mask, 0.0)
 
 
 @triton.jit
@@ -133,13 +136,13 @@ def _bias(
     mask: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """Its type and its presence are run-time values, so at most one of two loads is unmasked."""
-    kind = record.word(group, name + "_format", spec).to(tl.int32)
-    kind = tl.where(record.word(group, name + "_data", spec) != 0, kind, -1)
+    """Loads a bias as fp32. Its type and presence are known only at run time, so masks decide."""
+    kind = arguments.word(group, name + "_format", spec).to(tl.int32)
+    kind = tl.where(arguments.word(group, name + "_data", spec) != 0, kind, -1)
     kind = tl.where(mask, kind, -1)
-    index = matrix * record.word(group, name + "_matrix_stride", spec) + columns
-    wide = record.pointer(group, name + "_data", tl.float32, spec) + index
-    narrow = record.pointer(group, name + "_data", tl.int16, spec) + index
+    index = matrix * arguments.word(group, name + "_matrix_stride", spec) + columns
+    wide = arguments.pointer(group, name + "_data", tl.float32, spec) + index
+    narrow = arguments.pointer(group, name + "_data", tl.int16, spec) + index
     bits = tl.load(narrow, (kind == _FP16) | (kind == _BF16), other=0)
     fp16 = bits.to(tl.float16, bitcast=True).to(tl.float32)
     bf16 = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)

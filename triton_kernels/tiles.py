@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels import arguments
 
 # Grouped ordering: consecutive programs go down this many tiles of M before they move along N, so
 # that both operands stay in L2.
@@ -14,30 +14,30 @@ _GROUP_M = tl.constexpr(8)
 
 class Tile(NamedTuple):
     batch: tl.tensor
-    """Matrix of `a` and of the output."""
+    """The index of the matrix in a stack of `a` and of the output."""
     matrix: tl.tensor
-    """Matrix of `b`."""
+    """The index of the matrix in a stack of `b`."""
     first_column: tl.tensor
     first_token: tl.tensor
     token_end: tl.tensor
-    """The end of the group's or expert's tokens. 0 in a surplus program, which writes nothing."""
+    """The end of the group's or expert's tokens. It is 0 in a program that has no tile."""
     has_weights: tl.tensor
     """False for tokens that belong to no expert, which come out zero."""
 
 
 @triton.jit
 def find_tile(call: tl.tuple, index: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """The group's record and the `Tile`."""
-    group, index = record.find_group(call, index, "tile_end", spec)
-    n_tiles = tl.cdiv(record.size(group, "n", spec), spec.block_n)
+    """Returns the record of the group that holds tile `index`, and the `Tile`."""
+    group, index = arguments.find_group(call, index, "tile_end", spec)
+    n_tiles = tl.cdiv(arguments.size(group, "n", spec), spec.block_n)
     return group, tile_at(group, index, n_tiles, spec)
 
 
 @triton.jit
 def tile_at(group: tl.tensor, index: tl.tensor, n_tiles: tl.tensor, spec: tl.constexpr) -> Tile:
-    """Among the tiles of one group, which has `n_tiles` across."""
-    m = record.size(group, "m", spec)
-    count = record.size(group, "count", spec)
+    """Locates tile `index` of one group, whose output is `n_tiles` tiles wide."""
+    m = arguments.size(group, "m", spec)
+    count = arguments.size(group, "count", spec)
     zero = index * 0
     if spec.form == "experts":
         matrix, begin, end, index = _find_expert(group, index, m, count, n_tiles, spec)
@@ -58,8 +58,10 @@ def tile_at(group: tl.tensor, index: tl.tensor, n_tiles: tl.tensor, spec: tl.con
 
 @triton.jit
 def fence_before_first_tma() -> None:
-    """On tcgen05, Triton's prologue reads the address of tensor memory from shared memory, and its
-    first TMA load overwrites that word with no proxy fence between. See `csrc/common/pipeline.cuh`.
+    """Adds a proxy fence that Triton leaves out. `csrc/common/pipeline.cuh` explains the hazard.
+
+    On tcgen05, Triton's prologue reads the address of tensor memory from shared memory, and its
+    first TMA load then overwrites that word.
     """
     tl.inline_asm_elementwise(
         "fence.proxy.async.shared::cta; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
@@ -69,7 +71,7 @@ def fence_before_first_tma() -> None:
 
 @triton.jit
 def k_steps(tile: Tile, k: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """This program's run of main-loop steps. The programs of a tile are adjacent."""
+    """This program's range of main-loop steps. Adjacent programs split the K of one tile."""
     steps = tl.where(tile.has_weights, tl.cdiv(k, spec.block_k), 0)
     part = tl.program_id(0) % spec.split_k
     return steps * part // spec.split_k, steps * (part + 1) // spec.split_k
@@ -77,9 +79,9 @@ def k_steps(tile: Tile, k: tl.tensor, spec: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def weight_columns(tile: Tile, spec: tl.constexpr) -> tl.tuple:
-    """For each of the tile's weight rows, its column of the output and whether it is of `b2`.
+    """For each of the tile's weight rows, its column of the output and whether it is from `b2`.
 
-    With runs of 8, an MMA leaves a gate and its up value in the same thread.
+    Gate and up rows alternate in runs of 8, so an MMA leaves a gate and its up value in one thread.
     """
     rows = tl.arange(0, spec.weight_rows)
     if spec.epilogue.gated:
@@ -95,14 +97,14 @@ def tile_weights(group: tl.tensor, tile: Tile, spec: tl.constexpr) -> tl.tuple:
 
     Rows past N repeat the last one, so loads need no mask for them.
     """
-    n = record.size(group, "n", spec)
-    k = record.size(group, "k", spec, spec.k_multiple)
+    n = arguments.size(group, "n", spec)
+    k = arguments.size(group, "k", spec, spec.k_multiple)
     columns, is_up = weight_columns(tile, spec)
-    codes = record.aligned_pointer(group, "b_data", tl.uint8, spec)
-    scales = record.aligned_pointer(group, "b_scales", tl.int32, spec)
+    codes = arguments.aligned_pointer(group, "b_data", tl.uint8, spec)
+    scales = arguments.aligned_pointer(group, "b_scales", tl.int32, spec)
     if spec.epilogue.gated:
-        codes = tl.where(is_up, record.aligned_pointer(group, "b2_data", tl.uint8, spec), codes)
-        up_scales = record.aligned_pointer(group, "b2_scales", tl.int32, spec)
+        codes = tl.where(is_up, arguments.aligned_pointer(group, "b2_data", tl.uint8, spec), codes)
+        up_scales = arguments.aligned_pointer(group, "b2_scales", tl.int32, spec)
         scales = tl.where(is_up, up_scales, scales)
     rows = tl.minimum(columns, n - 1)
     codes += (tile.matrix.to(tl.int64) * n + rows) * row_bytes(k, spec)
@@ -134,7 +136,7 @@ def _find_expert(
     An end is clamped between the one before it and M. Rows past the last end count as expert
     `count`.
     """
-    offsets = record.pointer(group, "offsets", tl.int32, spec)
+    offsets = arguments.pointer(group, "offsets", tl.int32, spec)
     experts = tl.arange(0, spec.expert_slots)
     given_ends = tl.load(offsets + experts, experts < count, other=m)
     given_begins = tl.load(offsets + experts - 1, (experts > 0) & (experts <= count), other=0)

@@ -13,7 +13,7 @@ from hybrid_fp4.bench import choices
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import heuristic, plan, registry, runners, tuning
-from hybrid_fp4.triton_kernels import releases
+from hybrid_fp4.triton_kernels import versions
 from tests.support.helpers import ROOT
 
 HOPPER = ARCHITECTURES["sm_90"]
@@ -32,7 +32,7 @@ def table_path(monkeypatch, tmp_path):
 @pytest.fixture
 def triton_installed(monkeypatch):
     def forget():
-        releases.installed_release.cache_clear()
+        versions.installed_release.cache_clear()
         heuristic._leaders.cache_clear()
 
     def pretend(version):

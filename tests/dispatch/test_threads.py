@@ -20,9 +20,9 @@ from hybrid_fp4.dispatch.self_check import Verdict
 from hybrid_fp4.ptx_kernels.runtime import compiler
 from hybrid_fp4.ptx_kernels.runtime.launch import Source
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import Tcgen05Kernel
-from hybrid_fp4.triton_kernels import record
-from hybrid_fp4.triton_kernels.launch import Launch
-from hybrid_fp4.triton_kernels.spec import Spec
+from hybrid_fp4.triton_kernels import arguments
+from hybrid_fp4.triton_kernels.constexprs import Spec
+from hybrid_fp4.triton_kernels.runtime import Launch
 from tests.support.helpers import run_python
 
 THREADS = 6
@@ -66,7 +66,7 @@ def test_nvrtc_compiles_each_source_once(count_calls):
 
 def test_triton_compiles_each_launch_once(count_calls):
     calls = count_calls(triton, "compile")
-    launch = Launch(record.upload, 1, (0,) * 5, Spec(), warps=1)
+    launch = Launch(arguments.upload, 1, (0,) * 5, Spec(), warps=1)
     results = together(lambda _: launch.compile(90))
     assert len(calls) == len(set(map(id, results))) == 1
 
@@ -83,7 +83,7 @@ def test_no_two_threads_parse_triton_sources_at_once(monkeypatch, tmp_path):
         return parse(*arguments, **options)
 
     monkeypatch.setattr(ast, "parse", watched)
-    together(lambda index: Launch(record.upload, 1, (0,) * (6 + index), Spec(), 1).compile(90))
+    together(lambda index: Launch(arguments.upload, 1, (0,) * (6 + index), Spec(), 1).compile(90))
     assert set(crowds) == {1}
 
 

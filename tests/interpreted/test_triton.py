@@ -13,27 +13,33 @@ from hybrid_fp4.core.epilogue import ACTIVATIONS, ClampedSwiGLU
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
-from hybrid_fp4.triton_kernels.kernels import KERNELS
-from hybrid_fp4.triton_kernels.releases import can_use_tma
+from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
+from hybrid_fp4.triton_kernels.scaled import kernel as scaled
+from hybrid_fp4.triton_kernels.versions import can_use_tma
 from tests.interpreted.running import device_for, run, with_schedules
 from tests.support.helpers import assert_right
 
 B200 = ARCHITECTURES["sm_100"]
+KERNELS = dequantize.KERNELS + scaled.KERNELS
 GATES = (*ACTIVATIONS, ClampedSwiGLU(1.5, 1.702, 1))
+
+
+def dequantizes(kernel):
+    return kernel in dequantize.KERNELS
 
 
 def cases_for(kernel, turn):
     """Ragged edges, a K tail, empty groups, and in the first case a ring that wraps."""
     options = {
-        "a_format": ("bf16", "fp16")[turn % 2] if kernel.dequantizes else "fp4",
+        "a_format": ("bf16", "fp16")[turn % 2] if dequantizes(kernel) else "fp4",
         "out_format": list(FLOAT_DTYPES)[turn % 3],
         "bias": turn % 4 != 1,
-        "a_row_scales": not kernel.dequantizes and turn % 3 != 1,
+        "a_row_scales": not dequantizes(kernel) and turn % 3 != 1,
         "b_row_scales": turn % 3 != 0,
     }
     gated = options | {"gate": GATES[(turn + 3) % len(GATES)]}
     activated = options | {"activation": ACTIVATIONS[turn % len(ACTIVATIONS)]}
-    m, n, step = kernel.block_m + 3, kernel.weight_rows + 8, 128 if kernel.dequantizes else 256
+    m, n, step = kernel.block_m + 3, kernel.weight_rows + 8, 128 if dequantizes(kernel) else 256
     return [
         dense(m, n, 5 * step + 48, **options),
         experts(m, n // 2, step + 32, [0, 2, 1, m - 1], **gated),
@@ -50,7 +56,7 @@ def every_configuration():
         cases = cases_for(kernel, turn)
         if not kernel.declines(cases[0].problem, B200):
             yield from ((kernel, case) for case in cases[:2])
-            if kernel.split_k == 1 or not kernel.dequantizes:
+            if kernel.split_k == 1 or not dequantizes(kernel):
                 yield kernel, cases[next(others)]
 
 
@@ -59,7 +65,7 @@ def check(kernel, case, schedule):
     run(device_for(kernel, schedule), kernel, case.problem, B200, groups)
     assert_right(case.problem, groups)
     ptx = "".join(binary.ptx for binary in kernel.build(case.problem, B200))
-    assert ("kind::mxf4nvf4" in ptx) != kernel.dequantizes
+    assert ("kind::mxf4nvf4" in ptx) != dequantizes(kernel)
 
 
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(every_configuration()))

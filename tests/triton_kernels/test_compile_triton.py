@@ -8,10 +8,12 @@ from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.checking.cases import cases_for
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch.plan import choose
-from hybrid_fp4.triton_kernels.kernels import KERNELS
-from hybrid_fp4.triton_kernels.releases import can_use_tma, installed_release
+from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
+from hybrid_fp4.triton_kernels.scaled import kernel as scaled
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
+from hybrid_fp4.triton_kernels.versions import can_use_tma, installed_release
 
+KERNELS = dequantize.KERNELS + scaled.KERNELS
 # Triton 3.6 brings a ptxas that does not know sm_110.
 TARGETS = {
     arch: target
@@ -32,7 +34,7 @@ def builds():
 
 
 def wanted_mma(kernel, target):
-    if not kernel.dequantizes:
+    if kernel in scaled.KERNELS:
         return r"tcgen05\.mma\S*mxf4nvf4" if target.has_tensor_memory else r"mma\.sync\S*mxf4nvf4"
     if target.has_tensor_memory:
         return r"tcgen05\.mma\S*kind::f16"
@@ -110,7 +112,7 @@ def test_the_self_check_runs_the_main_loops_of_real_shapes(arch):
 
     target = ARCHITECTURES[arch]
     shapes = "64x768x2048", "dual_gemm 64x768x2048", "grouped_dual_gemm 64x768x2048 E=8"
-    for kernel in (kernel for kernel in KERNELS if not kernel.dequantizes):
+    for kernel in scaled.KERNELS:
         problems = [case.problem for case in cases_for(kernel, target)]
         checked = {main_loop(kernel, problem) for problem in problems if problem.form != "list"}
         assert checked >= {main_loop(kernel, parse_shape(shape, "fp4")) for shape in shapes}

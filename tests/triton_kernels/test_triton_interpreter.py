@@ -11,7 +11,7 @@ import triton
 from hybrid_fp4.core.checking.cases import dense, experts, listed, run_case
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.triton_kernels.kernels import KERNELS
+from hybrid_fp4.triton_kernels.dequantize.kernel import KERNELS
 from tests.support.helpers import run_python
 
 pytestmark = pytest.mark.skipif(
@@ -39,7 +39,7 @@ CASES = (
 def check_products():
     """Every kernel runs a case, and every case runs with and without a split."""
     for is_split in (False, True):
-        kernels = [k for k in KERNELS if k.dequantizes and (k.split_k > 1) == is_split]
+        kernels = [kernel for kernel in KERNELS if (kernel.split_k > 1) == is_split]
         for index in range(max(len(kernels), len(CASES))):
             kernel, case = kernels[index % len(kernels)], CASES[index % len(CASES)]
             assert run_case(kernel, case, TARGET, torch.device("cpu")) is None, (kernel, case)

@@ -1,1 +1,1 @@
-"""For many tokens: weights are dequantized to memory, a slice at a time, for a plain product."""
+"""For many tokens: weights are dequantized to memory, a slice at a time, for an ordinary GEMM."""

@@ -12,10 +12,10 @@ from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import ARCHITECTURES, Target
 from hybrid_fp4.triton_kernels.base import EVERY_GPU, TritonKernel
-from hybrid_fp4.triton_kernels.releases import can_use_tma, has_fp8_mma, uses_fp4_mma
+from hybrid_fp4.triton_kernels.versions import can_use_tma, has_fp8_mma, uses_fp4_mma
 
 if TYPE_CHECKING:
-    from hybrid_fp4.triton_kernels.launch import Program
+    from hybrid_fp4.triton_kernels.runtime import Program
 
 MAX_SLICE_BYTES = 240 << 20
 
@@ -61,7 +61,7 @@ class SlicedKernel(TritonKernel):
         tile = k / 64 * (times.step / (1 + self.rounds_to_fp8) + per_token * self.block_m)
         tile += times.tile + times.written_token * self.block_m
         tiles = sum(run.number for run in tiles_of(problem, self.block_m, self.block_n(problem)))
-        product = makespan([(ceil_div(tiles, slices), tile)], target.sms)
+        gemm = makespan([(ceil_div(tiles, slices), tile)], target.sms)
         launches = times.fp8_launches if self.rounds_to_fp8 else times.launches
         per_weight = times.fp8_weight if self.rounds_to_fp8 else times.weight
         prepass = per_weight * (1 + problem.dual) * problem.count * n * k
@@ -71,19 +71,19 @@ class SlicedKernel(TritonKernel):
             prepass += times.token_launch + times.token_byte * moved
         # The constants are Hopper's. Memory bandwidth goes roughly with the number of SMs.
         prepass *= ARCHITECTURES["sm_90"].sms / target.sms
-        return prepass + slices * (launches + product)
+        return prepass + slices * (launches + gemm)
 
     def _describe(self, problem: Problem, target: Target) -> Program:
         from hybrid_fp4.triton_kernels.sliced import launches
 
-        # Rows of 128 bytes where the stages fit, which they do not on the RTX cards.
+        # A step takes 128 bytes of each row if the stages then fit. On the RTX cards they do not.
         rows = self.stages * (self.block_m + self.weight_rows)
         row_bytes = 128 if rows * 128 <= target.smem_bytes else 64
         spec = replace(
             self._spec(problem, self.weight_rows, row_bytes // self._value_bytes),
             in_fp8=self.rounds_to_fp8,
             use_tma=can_use_tma(target),
-            # The stages then stay in use during the epilogue, which needs shared memory too.
+            # A flattened loop keeps its stages during the epilogue, which needs shared memory too.
             flatten=problem.form == "dense" and can_use_tma(target) and row_bytes == 128,
         )
         return launches.describe(problem, target, spec, self._slice_columns(problem), self.stages)
@@ -93,12 +93,15 @@ class SlicedKernel(TritonKernel):
         return 1 if self.rounds_to_fp8 else 2
 
     def _most_tiles_across(self, problem: Problem) -> int:
-        """A slice holds the same columns of every matrix, and in FP8 a scale for each row."""
+        """The width of the widest slice that fits in memory, in tiles.
+
+        A slice holds the same output columns of every matrix, and in FP8 a scale for each row.
+        """
         row_bytes = problem.shapes[0][2] * self._value_bytes + 4 * self.rounds_to_fp8
         return MAX_SLICE_BYTES // (problem.count * self.weight_rows * row_bytes)
 
     def _slice_columns(self, problem: Problem) -> int:
-        """As few slices as fit, of equal width."""
+        """The width of each slice, when N is cut evenly into as few slices as memory allows."""
         block_n = self.block_n(problem)
         tiles = ceil_div(problem.shapes[0][1], block_n)
         slices = ceil_div(tiles, self._most_tiles_across(problem))

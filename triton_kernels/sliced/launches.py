@@ -1,6 +1,6 @@
-"""The launches of one sliced product: the prepass of the tokens, then those of each slice.
+"""The launches of one call: convert the tokens, then convert and multiply each slice of weights.
 
-Slices take turns in one buffer. They can, since a stream runs its launches in order.
+All slices use the same buffer, which is safe because a stream runs its launches in order.
 """
 
 from dataclasses import replace
@@ -11,11 +11,11 @@ from hybrid_fp4.core.launch_args import ScratchLayout, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.triton_kernels import record
-from hybrid_fp4.triton_kernels.launch import Call, Descriptor, Launch, Program, is_interpreted
+from hybrid_fp4.triton_kernels import arguments
+from hybrid_fp4.triton_kernels.constexprs import Spec
+from hybrid_fp4.triton_kernels.runtime import Call, Descriptor, Launch, Program, is_interpreted
 from hybrid_fp4.triton_kernels.sliced import prepass
-from hybrid_fp4.triton_kernels.sliced.product import sliced_gemm
-from hybrid_fp4.triton_kernels.spec import Spec
+from hybrid_fp4.triton_kernels.sliced.gemm import sliced_gemm
 
 _WARPS = 8
 
@@ -54,10 +54,10 @@ def describe(
         tiles = spec.schedule.tiles(problem._replace(shapes=((m, columns, k),)), 0)
         call: Call = (
             *(operand(0, field) for field in Field),
-            *record.Extras(
+            *arguments.Extras(
                 m, n, k, problem.count, m + problem.a_row_gap, tokens, scratch(), tiles, 0
             ),
-            *record.Slice(first, columns, weights, weight_scales, token_scales),
+            *arguments.Slice(first, columns, weights, weight_scales, token_scales),
         )
         if converts_tokens and not first:
             launches.append(Launch(prepass.convert_tokens, token_rows, call, token_spec))

@@ -9,13 +9,13 @@ A slice is [matrix, row, K], with its rows in the order of the tiles' weight row
 import triton
 import triton.language as tl
 
-from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels import arguments
 from hybrid_fp4.triton_kernels.e2m1 import GAIN, dequantize_words, mma_type, scale_as_fp16
 from hybrid_fp4.triton_kernels.epilogue import float_type
 from hybrid_fp4.triton_kernels.tiles import Tile, scale_words, tile_weights
 
 ROWS = tl.constexpr(16)
-"""Of the weights, for each program: one run of gate rows and one of up rows."""
+"""The weight rows that one program takes. In a dual GEMM, those are 8 gate rows and 8 up rows."""
 WEIGHT_BLOCK_K = tl.constexpr(512)
 
 _TOKEN_BLOCK_K = tl.constexpr(4096)
@@ -29,11 +29,11 @@ def operand_type(a_format: str, in_fp8: bool) -> tl.dtype:
 
 @triton.jit
 def find_weight_scales(call: tl.tuple, spec: tl.constexpr) -> None:
-    """The power of two that puts each row's largest block scale in [32, 64)."""
+    """Stores the power of two that puts each row's largest block scale in [32, 64)."""
     _, scales, is_unused = _weight_rows(call, tl.program_id(0), spec)
     if is_unused:
         return
-    blocks = record.size(call, "k", spec) // 16
+    blocks = arguments.size(call, "k", spec) // 16
     largest = tl.zeros((ROWS, _SCANNED_WORDS), tl.int32)
     for first in range(0, tl.cdiv(blocks, 4), _SCANNED_WORDS):
         words = first + tl.arange(0, _SCANNED_WORDS)[None, :]
@@ -44,13 +44,13 @@ def find_weight_scales(call: tl.tuple, spec: tl.constexpr) -> None:
             largest = tl.maximum(largest, magnitude)
     bits = (scale_as_fp16(tl.max(largest, 1)).to(tl.float32) * 256.0).to(tl.int32, bitcast=True)
     exponent = tl.minimum(tl.maximum(_exponent(bits), -9), 8) - 5
-    out = record.pointer(call, "weight_scales", tl.float32, spec)
+    out = arguments.pointer(call, "weight_scales", tl.float32, spec)
     tl.store(out + tl.program_id(0) * ROWS + tl.arange(0, ROWS), _power_of_two(exponent))
 
 
 @triton.jit
 def convert_weights(call: tl.tuple, spec: tl.constexpr) -> None:
-    k = record.size(call, "k", spec, 16)
+    k = arguments.size(call, "k", spec, 16)
     steps = tl.cdiv(k, WEIGHT_BLOCK_K)
     row_block, first = tl.program_id(0) // steps, tl.program_id(0) % steps * WEIGHT_BLOCK_K
     codes, scales, is_unused = _weight_rows(call, row_block, spec)
@@ -59,7 +59,7 @@ def convert_weights(call: tl.tuple, spec: tl.constexpr) -> None:
     values = _load_nvfp4(codes, scales, first, k, WEIGHT_BLOCK_K, spec)
     rows = row_block * ROWS + tl.arange(0, ROWS)
     if spec.in_fp8:
-        powers = tl.load(record.pointer(call, "weight_scales", tl.float32, spec) + rows)
+        powers = tl.load(arguments.pointer(call, "weight_scales", tl.float32, spec) + rows)
         inverses = _power_of_two(-_exponent(powers.to(tl.int32, bitcast=True)))
         values = values.to(tl.float32) * (inverses * GAIN)[:, None]
     _store(call, "weights", rows, first, k, values, spec)
@@ -67,8 +67,8 @@ def convert_weights(call: tl.tuple, spec: tl.constexpr) -> None:
 
 @triton.jit
 def convert_tokens(call: tl.tuple, spec: tl.constexpr) -> None:
-    """One token. In FP8 its largest magnitude goes to [128, 256)."""
-    k = record.size(call, "k", spec, 16)
+    """Each program converts one token. In FP8, its largest magnitude is scaled into [128, 256)."""
+    k = arguments.size(call, "k", spec, 16)
     row = tl.program_id(0) + tl.arange(0, 1)
     if spec.in_fp8:
         # Compared as integers, a NaN is larger than any number.
@@ -80,7 +80,7 @@ def convert_tokens(call: tl.tuple, spec: tl.constexpr) -> None:
         exponent = tl.maximum(_exponent(amax) - 7, -126)
         # e4m3 has no infinity, so the scale carries it into the token's results, as a NaN.
         power = tl.where(amax < 0x7F800000, _power_of_two(exponent), float("nan"))
-        tl.store(record.pointer(call, "token_scales", tl.float32, spec) + row, power)
+        tl.store(arguments.pointer(call, "token_scales", tl.float32, spec) + row, power)
         for first in range(0, k, _TOKEN_BLOCK_K):
             values = _load_token_fp32(call, row, first, k, spec) * _power_of_two(-exponent)[:, None]
             _store(call, "expanded", row, first, k, values, spec)
@@ -91,15 +91,18 @@ def convert_tokens(call: tl.tuple, spec: tl.constexpr) -> None:
 
 @triton.jit
 def _weight_rows(call: tl.tuple, row_block: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """Pointers to the codes and the scales of the slice's `row_block`-th ROWS rows, and whether
-    they are of an expert that surely has no tokens."""
-    per_matrix = record.size(call, "slice_columns", spec) // spec.block_n
-    first_column = record.size(call, "slice_start", spec) + row_block % per_matrix * spec.block_n
+    """Locates one block of ROWS rows of the slice.
+
+    Returns pointers to their codes and to their scales, and whether they can be skipped because
+    their expert has no tokens.
+    """
+    per_matrix = arguments.size(call, "slice_columns", spec) // spec.block_n
+    first_column = arguments.size(call, "slice_start", spec) + row_block % per_matrix * spec.block_n
     matrix = row_block // per_matrix
     codes, scales = tile_weights(call, Tile(0, matrix, first_column, 0, 0, True), spec)
     is_unused = False
     if spec.form == "experts":
-        end = record.pointer(call, "offsets", tl.int32, spec) + matrix
+        end = arguments.pointer(call, "offsets", tl.int32, spec) + matrix
         is_unused = tl.load(end) <= tl.load(end - 1, matrix > 0, other=0)
     return codes, scales, is_unused
 
@@ -109,14 +112,15 @@ def _load_token(
     call: tl.tuple, row: tl.tensor, first: tl.tensor, k: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     if spec.a_format == "fp4":
-        m = record.size(call, "m", spec)
+        m = arguments.size(call, "m", spec)
         batch, token = row // m, row % m
-        codes = record.pointer(call, "a_data", tl.uint8, spec)
-        codes += (batch * record.word(call, "a_matrix_rows", spec) + token) * (k // 2)
-        scales = scale_words(record.pointer(call, "a_scales", tl.int32, spec), batch, token, m, k)
+        codes = arguments.pointer(call, "a_data", tl.uint8, spec)
+        codes += (batch * arguments.word(call, "a_matrix_rows", spec) + token) * (k // 2)
+        scales = arguments.pointer(call, "a_scales", tl.int32, spec)
+        scales = scale_words(scales, batch, token, m, k)
         values = _load_nvfp4(codes, scales, first, k, _TOKEN_BLOCK_K, spec)
     else:
-        source = record.aligned_pointer(call, "a_data", float_type(spec.a_format), spec)
+        source = arguments.aligned_pointer(call, "a_data", float_type(spec.a_format), spec)
         ks = first + tl.arange(0, _TOKEN_BLOCK_K)[None, :]
         values = tl.load(source + row.to(tl.int64)[:, None] * k + ks, ks < k, other=0.0)
     return values
@@ -139,7 +143,7 @@ def _load_nvfp4(
     width: tl.constexpr,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, width] values from `first`, and zeros past K.
+    """Dequantizes [rows, width] values, from column `first` on. Those past K are zero.
 
     A thread takes eight codes and their scale, which become one 16-byte store.
     """
@@ -170,16 +174,17 @@ def _store(
 ) -> None:
     dtype: tl.constexpr = operand_type(spec.a_format, spec.in_fp8)
     ks = first + tl.arange(0, values.shape[1])[None, :]
-    out = record.aligned_pointer(call, name, dtype, spec) + rows.to(tl.int64)[:, None] * k
+    out = arguments.aligned_pointer(call, name, dtype, spec) + rows.to(tl.int64)[:, None] * k
     if spec.in_fp8:
-        # Exact for all that e4m3 keeps. On sm_89, Triton would take this step itself and truncate.
+        # On sm_89 Triton would convert by way of fp16 itself, but truncate. Rounding to fp16 here
+        # keeps every bit that e4m3 has room for.
         values = values.to(tl.float16)
     tl.store(out + ks, values.to(dtype), ks < k)
 
 
 @triton.jit
 def _exponent(bits: tl.tensor) -> tl.tensor:
-    """Of an fp32 that is not negative. Zero gives -127."""
+    """The exponent in the bits of an fp32 that is not negative. Zero gives -127."""
     return (bits >> 23) - 127
 
 

@@ -1,9 +1,9 @@
-"""The product of the tokens with one slice, both plain matrices by now."""
+"""The GEMM of the tokens with one slice. The prepass has made both into ordinary matrices."""
 
 import triton
 import triton.language as tl
 
-from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels import arguments
 from hybrid_fp4.triton_kernels.e2m1 import GAIN
 from hybrid_fp4.triton_kernels.epilogue import store_tile
 from hybrid_fp4.triton_kernels.sliced.prepass import operand_type
@@ -17,7 +17,7 @@ def sliced_gemm(
     if spec.use_tma:
         fence_before_first_tma()
     if spec.flatten:
-        tiles = record.size(call, "tile_end", spec)
+        tiles = arguments.size(call, "tile_end", spec)
         for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             _compute_tile(call, index, tokens, weights, spec)
     else:
@@ -32,10 +32,10 @@ def _compute_tile(
     weights: tl.tensor_descriptor,
     spec: tl.constexpr,
 ) -> None:
-    """A tile also multiplies the tokens that follow its own. Their sums are not stored."""
-    m = record.size(call, "m", spec)
-    k = record.size(call, "k", spec, spec.k_multiple)
-    n_tiles = record.size(call, "slice_columns", spec) // spec.block_n
+    """A partial tile also multiplies the tokens after its own, but does not store those sums."""
+    m = arguments.size(call, "m", spec)
+    k = arguments.size(call, "k", spec, spec.k_multiple)
+    n_tiles = arguments.size(call, "slice_columns", spec) // spec.block_n
     tile = tile_at(call, index, n_tiles, spec)
     token_row = tile.batch * m + tile.first_token
     weight_row = (tile.matrix * n_tiles + tile.first_column // spec.block_n) * spec.weight_rows
@@ -57,13 +57,13 @@ def _compute_tile(
         acc = tl.dot(b, a.T, acc)
 
     if spec.in_fp8:
-        weight_scales = record.pointer(call, "weight_scales", tl.float32, spec) + weight_rows
-        token_scales = record.pointer(call, "token_scales", tl.float32, spec) + token_rows
+        weight_scales = arguments.pointer(call, "weight_scales", tl.float32, spec) + weight_rows
+        token_scales = arguments.pointer(call, "token_scales", tl.float32, spec) + token_rows
         acc *= tl.load(weight_scales, tile.has_weights, 0.0)[:, None]
         acc *= tl.load(token_scales, tile.has_weights & (token_rows < token_end), 0.0)[None, :]
     else:
         acc *= GAIN * GAIN if spec.a_format == "fp4" else GAIN
-    column = record.size(call, "slice_start", spec, spec.block_n) + tile.first_column
+    column = arguments.size(call, "slice_start", spec, spec.block_n) + tile.first_column
     tile = Tile(tile.batch, tile.matrix, column, tile.first_token, tile.token_end, tile.has_weights)
     store_tile(call, tile, acc, spec)
 
@@ -77,8 +77,8 @@ def _load(
     k: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """One step of an operand, on a GPU with no TMA."""
-    base = record.aligned_pointer(call, name, operand_type(spec.a_format, spec.in_fp8), spec)
+    """Loads one step of an operand through pointers, where TMA cannot be used."""
+    base = arguments.aligned_pointer(call, name, operand_type(spec.a_format, spec.in_fp8), spec)
     ks = tl.arange(0, spec.block_k)[None, :]
     values = base + rows.to(tl.int64)[:, None] * k + ks + step * spec.block_k
     if spec.k_multiple == spec.block_k:

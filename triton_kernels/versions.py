@@ -21,13 +21,16 @@ def uses_fp4_mma(problem: Problem, target: Target) -> bool:
 
 
 def has_fp8_mma(target: Target) -> bool:
-    """Otherwise `tl.dot` widens e4m3 to fp16, which has FP8's error without its speed."""
+    """Whether `tl.dot` uses FP8 tensor cores. If not, e4m3 has FP8's error at fp16's speed."""
     return target.has_fp8_cores and _knows_tensor_cores(target)
 
 
 def can_use_tma(target: Target) -> bool:
-    """Triton 3.6 names `.shared::cluster` as the destination of every TMA load. On sm_12x, ptxas
-    turns that into a call into the driver, which is reported to reserve gigabytes of stack."""
+    """Whether kernels may load through tensor descriptors.
+
+    Triton 3.6 names `.shared::cluster` as the destination of every TMA load. On sm_12x, ptxas turns
+    that into a call into the driver, which is reported to reserve gigabytes of stack.
+    """
     return target.has_tma and not (target.capability // 10 == 12 and _is_before(3, 7))
 
 

@@ -42,7 +42,7 @@ _DTYPES = {
 
 
 class _Address(NamedTuple):
-    """All that Triton asks of the tensor behind a descriptor."""
+    """Stands in for the tensor behind a descriptor. Triton asks only for its address and type."""
 
     address: int
     dtype: torch.dtype
@@ -54,12 +54,12 @@ class _Address(NamedTuple):
 class Descriptor(NamedTuple):
     """A tensor descriptor, in elements and with the contiguous dimension last.
 
-    It is made on the host. One made by a kernel would need Triton's process-wide allocator.
+    It is made on the host, since a kernel that made it would need Triton's process-wide allocator.
     """
 
     base: Word
     dtype: str
-    """As Triton's signatures spell it."""
+    """The element type, as Triton's signatures spell it."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
@@ -84,7 +84,7 @@ class Launch:
     blocks: int
     call: Call
     spec: Any
-    """A frozen dataclass."""
+    """The compile-time argument, which is a frozen dataclass such as `Spec`."""
     warps: int = 4
     stages: int = 1
     max_registers: int | None = None
@@ -100,7 +100,9 @@ class Launch:
             ("maxnreg", self.max_registers),
             ("enable_fp_fusion", True),
         )
-        descriptors = (one.type if one else "constexpr" for one in self.descriptors)
+        descriptors = (
+            descriptor.type if descriptor else "constexpr" for descriptor in self.descriptors
+        )
         types = ("i64",) * len(self.call), "constexpr", *descriptors
         return _compile(self.function, types, self.spec, options, capability, device_index)
 
@@ -118,7 +120,7 @@ class Program:
 
 
 class LoadedProgram:
-    """A `Runner`."""
+    """A program that is compiled and loaded on a device. It is a `Runner`."""
 
     def __init__(self, program: Program, capability: int, device: torch.device) -> None:
         self._scratch_bytes = program.scratch_bytes
@@ -136,12 +138,12 @@ class LoadedProgram:
         self.start(call_words(0, groups))
 
     def start(self, words: list[int]) -> None:
-        """Word 0 is filled in here."""
+        """Queues the launches. It allocates the scratch buffer, and puts its address in word 0."""
         if self._scratch_bytes:
-            # It may go once the launches are queued: torch reuses it only on the same stream.
+            # This may be freed once the launches are queued: torch reuses it only on this stream.
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
             words[0] = scratch.data_ptr()
-        # Triton would be slower to look up the stream.
+        # The stream is passed in, because Triton's own look-up is slower.
         options = {}
         if self._on_gpu:
             options["stream"] = private.current_stream(self._device.index)
@@ -150,7 +152,9 @@ class LoadedProgram:
             torch.cuda.set_device(self._device)
             _this_thread.has_context = True
         for start, fill, launch in self._launches:
-            descriptors = [one and one.bind(words) for one in launch.descriptors]
+            descriptors = [
+                descriptor and descriptor.bind(words) for descriptor in launch.descriptors
+            ]
             start(tuple(fill(words)), launch.spec, *descriptors, **options)
 
 
@@ -160,7 +164,10 @@ def is_interpreted() -> bool:
 
 @contextlib.contextmanager
 def _loading() -> Iterator[None]:
-    """Triton loads a kernel, and builds a small C module in every thread that asks for it."""
+    """Surrounds Triton's loading of a kernel, and turns its failures into advice.
+
+    Loading builds a small C module. Without the lock, every thread that asks would build it again.
+    """
     try:
         with _launcher_lock:
             yield
@@ -176,8 +183,10 @@ def _loading() -> Iterator[None]:
 
 
 class _Source(triton.compiler.ASTSource):
-    """Both methods call `ast.parse`, which in early releases of Python 3.11 and 3.12 can fail if
-    two threads are in it. They hold the interpreter's lock anyway, so taking turns costs nothing.
+    """A kernel's source, which only one thread parses at a time.
+
+    Both methods call `ast.parse`, which in early releases of Python 3.11 and 3.12 can fail if two
+    threads are in it. They hold the GIL anyway, so taking turns costs nothing.
     """
 
     def hash(self) -> str:
@@ -198,7 +207,7 @@ def _compile(
     capability: int,
     device_index: int | None,
 ) -> Any:
-    """A compiled kernel belongs to the device on which it first runs, hence the last argument."""
+    """`device_index` is only for the cache: Triton ties a kernel to the device it first runs on."""
     signature = dict(zip(function.arg_names, types, strict=True))
     constants = {name: None for name, kind in signature.items() if kind == "constexpr"}
     fields = {name: tl.constexpr(value) for name, value in asdict(spec).items()}

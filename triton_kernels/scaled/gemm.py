@@ -1,16 +1,17 @@
-"""The product on FP4 tensor cores, by `tl.dot_scaled`.
+"""The GEMM on FP4 tensor cores, by `tl.dot_scaled`.
 
 Weights take the MMA's M side, which must be 128 wide, so that `block_m` can be small.
 
 With `use_tma`, codes and whole atoms of scales are loaded through tensor descriptors. That lets
-Triton keep the scales in shared memory, and on tcgen05 start a step's MMAs before the last have
-ended. A tile that starts inside an atom, or takes only part of one, gathers its tokens' scales.
+Triton keep the scales in shared memory, and on tcgen05 start a step's MMAs before those of the step
+before have ended. A tile that starts inside an atom, or takes only part of one, gathers its tokens'
+scales through pointers instead.
 """
 
 import triton
 import triton.language as tl
 
-from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels import arguments
 from hybrid_fp4.triton_kernels.epilogue import store_tile
 from hybrid_fp4.triton_kernels.tiles import (
     Tile,
@@ -35,10 +36,10 @@ def scaled_gemm(
     b2_atoms: tl.tensor_descriptor,
 ) -> None:
     group, tile = find_tile(call, tl.program_id(0) // spec.split_k, spec)
-    m = record.size(group, "m", spec)
-    k = record.size(group, "k", spec, spec.k_multiple)
+    m = arguments.size(group, "m", spec)
+    k = arguments.size(group, "k", spec, spec.k_multiple)
     tokens = tl.minimum(tile.first_token + tl.arange(0, spec.block_m), m - 1)
-    a_words = record.aligned_pointer(group, "a_scales", tl.int32, spec)
+    a_words = arguments.aligned_pointer(group, "a_scales", tl.int32, spec)
     a_words = scale_words(a_words, tile.batch, tokens, m, k)
     begin, end = k_steps(tile, k, spec)
 
@@ -61,8 +62,8 @@ def scaled_gemm(
             acc = runs.permute(0, 3, 1, 2).reshape(spec.weight_rows, spec.block_m)
     else:
         b_rows, b_words = tile_weights(group, tile, spec)
-        a_rows = record.aligned_pointer(group, "a_data", tl.uint8, spec)
-        rows = tile.batch * record.word(group, "a_matrix_rows", spec) + tokens
+        a_rows = arguments.aligned_pointer(group, "a_data", tl.uint8, spec)
+        rows = tile.batch * arguments.word(group, "a_matrix_rows", spec) + tokens
         a_rows += rows * row_bytes(k, spec)
         acc = tl.zeros((spec.weight_rows, spec.block_m), tl.float32)
         for step in range(begin, end):
@@ -102,7 +103,7 @@ def _codes_by_tma(
 def _scales_by_tma(
     atoms: tl.tensor_descriptor, matrix: tl.tensor, row: tl.tensor, step: tl.tensor
 ) -> tl.tensor:
-    """[128, block_k/16]. Triton knows this very reordering as the layout that tcgen05 reads."""
+    """Returns [128, block_k/16]. Triton recognizes this exact reordering as tcgen05's layout."""
     across: tl.constexpr = atoms.block_shape[2]
     loaded = atoms.load([matrix, row // 128, step * across, 0, 0])
     return loaded.reshape(1, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(128, across * 4)
@@ -112,7 +113,7 @@ def _scales_by_tma(
 def _codes_by_pointers(
     rows: tl.tensor, step: tl.tensor, k: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """[rows, block_k/2]."""
+    """Returns [rows, block_k/2]."""
     across = step * (spec.block_k // 2) + tl.arange(0, spec.block_k // 2)[None, :]
     if spec.k_multiple == spec.block_k:
         codes = tl.load(rows[:, None] + across)
@@ -125,7 +126,7 @@ def _codes_by_pointers(
 def _scales_by_pointers(
     words: tl.tensor, step: tl.tensor, k: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """[rows, block_k/16]."""
+    """Returns [rows, block_k/16]."""
     atoms: tl.constexpr = spec.block_k // 64
     atom_columns = step * atoms + tl.arange(0, atoms)[None, :]
     words = words[:, None] + atom_columns.to(tl.int64) * 128

@@ -1,4 +1,4 @@
-"""The product without FP4 tensor cores: tiles are dequantized to 16 bits, exactly, for `tl.dot`.
+"""The GEMM without FP4 tensor cores: tiles are dequantized to 16 bits, exactly, for `tl.dot`.
 
 Weights are loaded as 16-bit words of four codes, and each of the four positions gets a dot of its
 own. So dequantizing is elementwise and stays in the registers that feed the MMA. `expand` writes
@@ -8,7 +8,7 @@ the activations in the matching order: within each BLOCK_K, value 4i + j goes to
 import triton
 import triton.language as tl
 
-from hybrid_fp4.triton_kernels import record
+from hybrid_fp4.triton_kernels import arguments
 from hybrid_fp4.triton_kernels.e2m1 import GAIN, dequantize_words, mma_type
 from hybrid_fp4.triton_kernels.epilogue import float_type, store_tile
 from hybrid_fp4.triton_kernels.tiles import (
@@ -28,13 +28,13 @@ _WORDS = tl.constexpr(BLOCK_K // 4)
 @triton.jit
 def dequantize_gemm(call: tl.tuple, spec: tl.constexpr) -> None:
     group, tile = find_tile(call, tl.program_id(0) // spec.split_k, spec)
-    m = record.size(group, "m", spec)
-    k = record.size(group, "k", spec, spec.k_multiple)
+    m = arguments.size(group, "m", spec)
+    k = arguments.size(group, "k", spec, spec.k_multiple)
     dtype: tl.constexpr = mma_type(spec.a_format)
 
     tokens = tile.first_token + tl.arange(0, spec.block_m)
     rows = tile.batch.to(tl.int64) * m + tokens
-    expanded = record.aligned_pointer(group, "expanded", dtype, spec)
+    expanded = arguments.aligned_pointer(group, "expanded", dtype, spec)
     expanded += rows[:, None] * (tl.cdiv(k, BLOCK_K) * BLOCK_K) + tl.arange(0, _WORDS)[None, :]
     mask = (tokens < tile.token_end)[:, None]
     codes, scales = tile_weights(group, tile, spec)
@@ -51,23 +51,24 @@ def dequantize_gemm(call: tl.tuple, spec: tl.constexpr) -> None:
 
 @triton.jit
 def expand(call: tl.tuple, spec: tl.constexpr) -> None:
-    """Writes `a` as 16-bit floats in the order that the product reads, K padded with zeros."""
-    group, unit = record.find_group(call, tl.program_id(0), "expand_end", spec)
-    m = record.size(group, "m", spec)
-    k = record.size(group, "k", spec, spec.k_multiple)
+    """Writes `a` as 16-bit floats in the order that the GEMM reads, K padded with zeros."""
+    group, unit = arguments.find_group(call, tl.program_id(0), "expand_end", spec)
+    m = arguments.size(group, "m", spec)
+    k = arguments.size(group, "k", spec, spec.k_multiple)
     steps, token_tiles = tl.cdiv(k, BLOCK_K), tl.cdiv(m, EXPAND_BLOCK_M)
     step, batch = unit % steps, unit // steps // token_tiles
     tokens = unit // steps % token_tiles * EXPAND_BLOCK_M + tl.arange(0, EXPAND_BLOCK_M)
     readable = tl.minimum(tokens, m - 1)
-    rows = batch * record.word(group, "a_matrix_rows", spec) + readable
+    rows = batch * arguments.word(group, "a_matrix_rows", spec) + readable
 
     if spec.a_format == "fp4":
-        codes = record.aligned_pointer(group, "a_data", tl.uint8, spec) + rows * row_bytes(k, spec)
-        scales = record.aligned_pointer(group, "a_scales", tl.int32, spec)
+        codes = arguments.aligned_pointer(group, "a_data", tl.uint8, spec)
+        codes += rows * row_bytes(k, spec)
+        scales = arguments.aligned_pointer(group, "a_scales", tl.int32, spec)
         scales = scale_words(scales, batch, readable, m, k)
         parts = _load_dequantized(codes, scales, step, k, spec)
     else:
-        source = record.aligned_pointer(group, "a_data", float_type(spec.a_format), spec)
+        source = arguments.aligned_pointer(group, "a_data", float_type(spec.a_format), spec)
         ks = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         values = tl.load(source + rows[:, None] * k + ks, ks < k, other=0.0)
         even, odd = tl.split(tl.reshape(values, (EXPAND_BLOCK_M, _WORDS, 2, 2)))
@@ -75,7 +76,7 @@ def expand(call: tl.tuple, spec: tl.constexpr) -> None:
         second, fourth = tl.split(odd)
         parts = first, second, third, fourth
 
-    expanded = record.aligned_pointer(group, "expanded", mma_type(spec.a_format), spec)
+    expanded = arguments.aligned_pointer(group, "expanded", mma_type(spec.a_format), spec)
     expanded += ((batch.to(tl.int64) * m + tokens)[:, None] * steps + step) * BLOCK_K
     for position in tl.static_range(4):
         indices = tl.arange(0, _WORDS)[None, :] + position * _WORDS
@@ -90,7 +91,7 @@ def _load_dequantized(
     k: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tuple:
-    """One step's values at each of the four positions, each [rows, 32]."""
+    """Loads one step of K. Returns four tensors [rows, 32], one for each position in a word."""
     words = tl.arange(0, _WORDS)[None, :]
     word_rows = tl.multiple_of(codes.to(tl.pointer_type(tl.int16)), min(spec.k_multiple // 2, 16))
     codes = word_rows[:, None] + words

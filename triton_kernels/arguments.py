@@ -1,7 +1,9 @@
-"""A group's record: the words of its operands, then its sizes and scratch addresses.
+"""The kernels' run-time arguments, and the functions with which a kernel reads them by name.
 
-A kernel's `call` argument is the record itself, or for a list the address and length of a table
-of records. Raw words, rather than tensors, let one binary serve every size and every list.
+Each group of a call has a record of 64-bit words: those of its operands, then its sizes and scratch
+addresses. A kernel's `call` argument is the record itself or, for a list of groups, the address and
+length of a table of records. With raw words in place of tensors, one binary serves every size and
+every list.
 """
 
 from typing import NamedTuple
@@ -22,21 +24,21 @@ class Extras(NamedTuple):
     count: int  # type: ignore[assignment]
     a_matrix_rows: int
     expanded: Word
-    """The tokens, in the type of the MMA."""
+    """Where the tokens are, once they have been converted to the MMA's type."""
     partials: Word
     tile_end: int
-    """The product's tiles in this group and in all before it."""
+    """The number of output tiles in this group and in all groups before it."""
     expand_end: int
-    """The same for the programs of `expand`."""
+    """The same running count for the programs of `expand`."""
 
 
 class Slice(NamedTuple):
     """The words that follow `Extras` in the `sliced` family, which takes no lists."""
 
     slice_start: int
-    """The first column of the output."""
+    """The first output column that the slice covers."""
     slice_columns: int
-    """Rounded up to whole tiles."""
+    """The slice's width, rounded up to whole tiles."""
     weights: Word
     weight_scales: Word
     token_scales: Word
@@ -65,7 +67,7 @@ def word(group: tl.tensor, name: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
 def size(
     group: tl.tensor, name: tl.constexpr, spec: tl.constexpr, multiple: tl.constexpr = 1
 ) -> tl.tensor:
-    """Rounding to a known multiple changes nothing, and lets the compiler vectorize accesses."""
+    """Reads a size. Rounding it to a `multiple` that divides it lets the compiler vectorize."""
     return word(group, name, spec).to(tl.int32) // multiple * multiple
 
 
@@ -85,7 +87,7 @@ def aligned_pointer(
 
 @triton.jit
 def find_group(call: tl.tuple, unit: tl.tensor, end: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
-    """The record that holds a unit of work, and the unit's index within that group."""
+    """Finds the group that a tile or a program belongs to: its record, and the index within it."""
     if spec.form == "list":
         table = call[0].to(tl.int64).to(tl.pointer_type(tl.int64))
         groups = call[1].to(tl.int32)
