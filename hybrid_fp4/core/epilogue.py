@@ -1,4 +1,4 @@
-"""What a product does with its accumulators, and the definition of each activation."""
+"""What a GEMM does with its accumulators, and the definition of each activation."""
 
 import functools
 from collections.abc import Callable
@@ -26,10 +26,24 @@ ACTIVATIONS = tuple(FUNCTIONS)
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
-    """The gate of GPT-OSS, as the `activation` of a dual product.
+    """The gate of GPT-OSS, to pass as the `activation` of a dual GEMM.
 
     With `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`, the result is
     `g * sigmoid(alpha * g) * (u + beta)`.
+
+    Args:
+        limit: Where the gate and the up value are clamped. It must be above zero.
+        alpha: The factor inside the sigmoid. GPT-OSS uses 1.702.
+        beta: What is added to the up value. GPT-OSS uses 1.
+
+    Returns:
+        An immutable value that `dual_gemm`, `grouped_dual_gemm` and the gated layers accept.
+
+    Example:
+        >>> gate, up = (fp4.quantize(torch.randn(128, 64)) for _ in range(2))
+        >>> swiglu = fp4.ClampedSwiGLU(limit=7.0, alpha=1.702, beta=1.0)
+        >>> fp4.dual_gemm(torch.randn(8, 64).bfloat16(), gate, up, activation=swiglu).shape
+        torch.Size([8, 128])
     """
 
     limit: float
@@ -49,24 +63,27 @@ class ClampedSwiGLU:
 
 
 Activation = str | ClampedSwiGLU
-"""As a user gives it."""
+"""The type of the public `activation` argument."""
 
 
 class Epilogue(NamedTuple):
-    """Each accumulator becomes `fma(acc * a_scale, b_scale, bias)`. Then comes the activation, or
-    the gate of two such values, and then one rounding to `out_format`."""
+    """The steps from an accumulator to an output element.
+
+    Each accumulator becomes `fma(acc * a_scale, b_scale, bias)`. Then comes the activation, or the
+    gate of two such values, and then one rounding to `out_format`.
+    """
 
     gated: bool = False
     """Whether `b` and `b2` give a gate and an up value for each output."""
     activation: str = "identity"
-    """Also one of `ACTIVATIONS`, or "clamped_swiglu" if gated."""
+    """One of `ACTIVATIONS`, or "identity", or in a gated epilogue "clamped_swiglu"."""
     parameters: tuple[float, ...] = ()
     """For "clamped_swiglu": limit, alpha and beta."""
     out_format: str = "bf16"
 
     @classmethod
     def of(cls, gated: bool, activation: Activation | None, out_format: str = "bf16") -> "Epilogue":
-        """From a product's checked `activation` argument."""
+        """The epilogue for a public `activation` argument, which must have been validated."""
         if isinstance(activation, ClampedSwiGLU):
             parameters = activation.limit, activation.alpha, activation.beta
             return cls(gated, "clamped_swiglu", parameters, out_format)
@@ -80,7 +97,7 @@ class Epilogue(NamedTuple):
         return None if self.activation == "identity" else self.activation
 
     def activate(self, x: torch.Tensor) -> torch.Tensor:
-        """The result of a plain product, or the first factor of a gated one."""
+        """The result of a plain GEMM, or the first factor of a gated one."""
         if self.activation == "clamped_swiglu":
             limit, alpha, _ = self.parameters
             x = x.clamp(max=limit)
@@ -88,7 +105,7 @@ class Epilogue(NamedTuple):
         return x if self.activation == "identity" else FUNCTIONS[self.activation](x)
 
     def up_factor(self, up: torch.Tensor) -> torch.Tensor:
-        """The second factor of a gated product."""
+        """The second factor of a gated GEMM."""
         if self.activation == "clamped_swiglu":
             limit, _, beta = self.parameters
             return up.clamp(-limit, limit) + beta

@@ -12,7 +12,7 @@ class ClusterTooLargeError(UnsupportedError):
 
 
 def describe(value: object) -> str:
-    """What came, for the end of an error message."""
+    """Describes a bad argument, for the words after "got" in an error message."""
     if isinstance(value, torch.Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
     return type(value).__name__

@@ -8,6 +8,7 @@ BLOCK = 16
 """Values along K that share one e4m3 scale."""
 
 NVFP4_BYTES = 1 / 2 + 1 / BLOCK
+"""The bytes that one value takes, with its share of the block scale."""
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = 6.0
@@ -19,7 +20,7 @@ FP32_MAX = torch.finfo(torch.float32).max
 FLOAT_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
 FLOAT_CODES = {name: code for code, name in enumerate(FLOAT_DTYPES)}
-"""How kernels are told a float type."""
+"""The number by which a kernel argument names each float type."""
 
 
 def unpack_e2m1(packed: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """What `allow_fp8` rounds the operands to. `csrc/dequantize/fp8.cuh` does the same on the GPU.
 
-Each row is divided by a power of two, rounded to e4m3, and multiplied again. The power follows
-from the row's own values, so the result does not depend on the other rows, or on how a factor of
-two is shared between block scales and the global scale.
+Each row is divided by a power of two, rounded to e4m3, and multiplied by that power again. The
+power follows from the row's own values. So the result does not depend on the other rows, or on
+whether a factor of two sits in the block scales or in the global scale.
 """
 
 import torch
@@ -26,16 +26,24 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def rounded_tokens(a: NVFP4Tensor | torch.Tensor, rows: slice) -> torch.Tensor:
-    """In float64. A token's largest magnitude goes to [128, 256)."""
+    """The tokens after rounding to FP8, as float64.
+
+    For the rounding, each token is scaled so that its largest magnitude lies in [128, 256).
+    """
     values = (dequantize_rows(a, rows) if isinstance(a, NVFP4Tensor) else a[rows]).double()
     amax = values.abs().amax(-1, keepdim=True)
-    # e4m3 has no infinity, so one spoils its whole token, as it spoils its whole row of results.
+    # e4m3 has no infinity, so `amax - amax` makes a token that holds one NaN throughout. Its whole
+    # row of results would not be finite anyway.
     values = _rounded(values, (_exponent(amax) - 7).clamp(min=-126)) + (amax - amax)
     return values * global_scale_of(a, rows) if isinstance(a, NVFP4Tensor) else values
 
 
 def rounded_weights(b: NVFP4Tensor, rows: slice) -> torch.Tensor:
-    """In float64. A row's largest block scale goes to [32, 64), so that no value exceeds 448."""
+    """The weight rows after rounding to FP8, as float64.
+
+    For the rounding, each row is scaled so that its largest block scale lies in [32, 64). No value
+    then exceeds 448, the largest in e4m3.
+    """
     n, k = b.shape
     largest = from_blocked(b.scales, n, k // BLOCK)[rows].double().abs().amax(-1, keepdim=True)
     exponent = _exponent(largest).clamp(-9, 8) - 5

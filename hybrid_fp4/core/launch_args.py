@@ -1,6 +1,7 @@
-"""Names for the 64-bit values of a call, so that a launch can be described before it is made.
+"""Placeholders for kernel arguments, so that a launch can be described before its tensors exist.
 
-A call's words are the scratch buffer's address, then each group's `Operands.words()`.
+A word is one 64-bit value of a call, such as an address or a stride. A call's words are the scratch
+buffer's address, then each group's `Operands.words()`.
 """
 
 import functools
@@ -15,7 +16,7 @@ _SCRATCH_ALIGNMENT = 256
 
 
 class Word(NamedTuple):
-    """A word of the call, plus a constant."""
+    """Stands for `words[position] + offset`, where `words` are those of a later call."""
 
     position: int
     offset: int = 0
@@ -38,7 +39,7 @@ def call_words(scratch_address: int, groups: Sequence[Operands]) -> list[int]:
 
 
 class Template:
-    """Constants and `Word`s in a row, which one gather fills in."""
+    """A list of constants and `Word`s. `fill` replaces the `Word`s with the values of a call."""
 
     def __init__(self, items: Sequence[float | Word]) -> None:
         constants: list[float] = []
@@ -50,8 +51,8 @@ class Template:
                     self._shifted.append((len(sources), item.offset))
                 sources.append(item.position)
             else:
-                # Constants follow the words, whose number is not known here, so they are counted
-                # from the end.
+                # `fill` puts the constants after the words. The number of words is not known here,
+                # so a constant gets a negative index.
                 constants.append(cast(float, item))
                 sources.append(-len(constants))
         self._constants = constants[::-1]
@@ -68,7 +69,7 @@ class Template:
 
 
 class ScratchLayout:
-    """Shares out a call's one uninitialized buffer."""
+    """Divides a call's one scratch buffer into aligned parts. The buffer is uninitialized."""
 
     def __init__(self) -> None:
         self.size = 0

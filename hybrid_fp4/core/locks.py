@@ -1,4 +1,4 @@
-"""Lets one thread do a piece of slow work, while others that need the same wait for it."""
+"""Lets one thread do a piece of slow work, while other threads that need its result wait."""
 
 import functools
 import threading
@@ -23,9 +23,9 @@ class KeyedLocks:
 
 
 def cache_once(maxsize: int | None = None) -> Callable[[Function], Function]:
-    """`functools.lru_cache`, which by itself lets every thread that misses do the work again.
+    """Like `functools.lru_cache`, but threads that miss the same entry do the work only once.
 
-    Calls with different arguments still run in parallel. Arguments are positional.
+    Calls with different arguments still run in parallel. Arguments must be positional.
     """
 
     def decorate(function: Function) -> Function:

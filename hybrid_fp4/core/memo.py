@@ -1,4 +1,4 @@
-"""A cache for the paths that every call takes."""
+"""A bounded cache whose look-up costs no more than a dict's, for code that every call runs."""
 
 from typing import TypeVar
 
@@ -9,8 +9,8 @@ Value = TypeVar("Value")
 class Memo(dict[Key, Value]):
     """A dict that starts afresh when full. Values never change, so threads may share it.
 
-    Unlike `functools.lru_cache` it bounds the entries' total size, since one for a list of
-    thousands of groups is thousands of times as large as another.
+    Unlike `functools.lru_cache`, it bounds the entries' total size rather than their number. The
+    entry for a list of thousands of groups is thousands of times as large as that for one GEMM.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -15,7 +15,9 @@ _BIAS_CODES = {FLOAT_DTYPES[name]: code for name, code in FLOAT_CODES.items()}
 class Field(IntEnum):
     """Positions in `Operands.words()`: the one declaration of every kernel's arguments.
 
-    What is absent is zero. Strides count elements, and are zero where matrices or rows share one.
+    The words of an absent operand are zero. Strides count elements, and are zero where all matrices
+    or all rows share one global scale or bias.
+
     A row's global scale is `global_scale[matrix * MATRIX_STRIDE + row * ROW_STRIDE]`, and a
     column's bias is `data[matrix of b * MATRIX_STRIDE + column]`.
     """
@@ -49,12 +51,17 @@ _NO_B2_OR_BIASES = (0,) * (Field.OFFSETS - Field.B2_DATA)
 
 
 class Operands(NamedTuple):
-    """One group of a call: the only one, unless the problem is a list.
+    """The tensors of one group. A call has a single group, unless its problem is a list.
 
-    Kernels may rely on this: codes, scales, 16-bit activations and `out` are contiguous (but for
-    `Problem.a_row_gap`) and 16-byte aligned, biases and `offsets` are contiguous, and `out`
-    overlaps nothing. The padding of scales holds arbitrary bytes. Sizes come from the problem: the
-    rows of a 16-bit `a` and of `out` may span any number of dimensions.
+    Kernels may rely on the following:
+
+    - Codes, scales, 16-bit activations and `out` are 16-byte aligned. They are also contiguous,
+      apart from `Problem.a_row_gap`.
+    - Biases and `offsets` are contiguous.
+    - `out` overlaps nothing.
+
+    Kernels must not rely on the padding of scales, which holds arbitrary bytes. And they must take
+    sizes from the problem, since the rows of a 16-bit `a` and of `out` may span several dimensions.
     """
 
     a: NVFP4Tensor | torch.Tensor
@@ -64,7 +71,7 @@ class Operands(NamedTuple):
     bias: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
     bias2: torch.Tensor | None = None
-    """Added to the product with `b2`."""
+    """The bias of `a @ b2.T`."""
 
     def words(self) -> tuple[int, ...]:
         a, b, out, b2, bias, offsets, bias2 = self

@@ -1,5 +1,7 @@
-"""The private members of torch and Python that the library uses, so that a new release that moves
-one breaks a single file. Each has no public equivalent, or one too slow for every call.
+"""The private members of torch and Python that the library uses.
+
+They are all here, so that a release that moves one of them breaks a single file. Each either has no
+public equivalent, or has one that is too slow to use in every call.
 """
 
 import functools
@@ -22,9 +24,9 @@ increment_version = torch._C._increment_version
 """Tells autograd that tensors were written in place."""
 any_autocast_is_enabled = torch._C._is_any_autocast_enabled
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-"""As a subclass's `__torch_function__`, it leaves the results of ops plain."""
+"""A subclass that has this as its `__torch_function__` gets plain tensors back from ops."""
 without_dispatch: Any = torch._C._DisableTorchDispatch
-"""A context in which ops pass over every `__torch_dispatch__`."""
+"""A context in which ops skip every `__torch_dispatch__`."""
 as_subclass: Any = torch.Tensor._make_subclass
 """Takes a class and a tensor. Unlike `Tensor.as_subclass`, its result is no view for autograd."""
 
@@ -47,19 +49,20 @@ def is_builtin_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    """Also of a wrapper around a fake tensor."""
+    """Whether it is a fake tensor, or a wrapper around one."""
     return fake_tensor.is_fake(tensor)
 
 
 def version_of(tensor: torch.Tensor | None) -> int | None:
-    """A count of the writes to it. torch keeps none for a tensor made in inference mode."""
+    """torch's count of writes to the tensor. A tensor made in inference mode has no such count."""
     return None if tensor is None or tensor.is_inference() else tensor._version
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     """The arguments of a call that the op writes to."""
     if op.namespace == "c10d":
-        # Its schemas do not say so, but its ops that write are named so, and take outputs first.
+        # The schemas of collectives mark no argument as written. But the name of one that writes
+        # ends in an underscore, and its outputs come first.
         yield from args[: op.name().endswith("_")]
         return
     for index, formal in enumerate(op._schema.arguments):
@@ -73,7 +76,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def variable_is_set(name: str) -> Callable[[], bool]:
-    """A test for the variable. `os.environ` raises and catches a `KeyError` for an unset one."""
+    """Returns a quick test of whether an environment variable is set.
+
+    Asking `os.environ` is slower, since it raises and catches a `KeyError` for an unset variable.
+    """
     variables = os.environ._data  # type: ignore[attr-defined]
     return functools.partial(variables.__contains__, os.environ.encodekey(name))
 
@@ -82,24 +88,24 @@ def variable_is_set(name: str) -> Callable[[], bool]:
 
 
 def current_device() -> int:
-    """`torch.cuda.current_device` first sees to it that CUDA is initialized."""
+    """Like `torch.cuda.current_device`, without its check that CUDA is initialized."""
     return torch._C._cuda_getDevice()
 
 
 def current_stream(device_index: int) -> int:
-    """The driver's handle. `torch.cuda.current_stream` builds an object around it."""
+    """The stream's raw handle, without the object that `torch.cuda.current_stream` builds."""
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def allocate(size: int, stream: int) -> int:
-    """On the current device. `torch.cuda.caching_allocator_alloc` enters a device context."""
+    """Like `torch.cuda.caching_allocator_alloc`, but on the current device, with no switch."""
     return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
 
 
 def tensor_allocator(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:
-    """`torch.empty` with these arguments. Inductor's form of it takes less than half as long."""
+    """Returns a function that makes such an empty tensor, in under half of `torch.empty`'s time."""
     usual = functools.partial(torch.empty, shape, dtype=dtype, device=device)
     if device.type not in ("cpu", "cuda") or 0 in shape:
         return usual

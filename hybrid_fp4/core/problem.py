@@ -1,4 +1,4 @@
-"""What is to be computed, without the data: the key of every plan."""
+"""What is to be computed, without the data. Kernels are chosen and cached by this."""
 
 from typing import Any, NamedTuple
 
@@ -16,18 +16,18 @@ OPS = {
 }
 """Each public GEMM: whether it is grouped, and whether it is dual."""
 
-# Within these, kernels may count rows, tiles and the bytes of a row with 32 bits.
+# Within these limits, kernels may count rows, tiles and the bytes of a row with 32 bits.
 MAX_ROWS = 1 << 30
-"""Of `a`, and of the weights, over all matrices of a stack."""
+"""The most rows in `a`, and the most in the weights, counted over all matrices of a stack."""
 MAX_K = 1 << 20
 MAX_VALUES = 1 << 37
-"""In `a`, in the weights, and in the output."""
+"""The most values in each of `a`, the weights and the output."""
 MAX_BATCH = 1 << 20
 MAX_GROUPS = 4096
 
 
 class Problem(NamedTuple):
-    """A product with no zero dimension. `form` says how rows of `a` meet weights:
+    """A GEMM with no zero dimension. `form` says how rows of `a` meet weights:
 
     - "dense": `count` matrices on both sides, all of the one shape;
     - "list": one pair of matrices for each of `shapes`;
@@ -46,8 +46,11 @@ class Problem(NamedTuple):
     allow_fp8: bool = False
     """Whether a kernel may round both operands to e4m3."""
     a_picks: int = 0
-    """If not zero, `a` holds each token once for this many of the M rows, and `offsets`
-    goes on after the experts' ends with the token of each row. See `dispatch/moe.py`."""
+    """If not zero, the kernel gathers its tokens, each of which picked this many experts.
+
+    `a` then holds each token only once, rather than once for each pick. After the experts' ends,
+    `offsets` lists the token that each of the M rows comes from. See `dispatch/moe.py`.
+    """
 
     @property
     def a_gathered(self) -> bool:
@@ -59,13 +62,13 @@ class Problem(NamedTuple):
 
     @property
     def op(self) -> str:
-        """The public function that poses this problem."""
+        """The public function that computes this problem."""
         name = "dual_gemm" if self.dual else "gemm"
         return name if self.form == "dense" else f"grouped_{name}"
 
     @property
     def batches(self) -> int:
-        """Matrices in `a` and in the output."""
+        """The number of matrices in `a`, and in the output."""
         return self.count if self.form == "dense" else 1
 
     @property
@@ -80,12 +83,12 @@ class Problem(NamedTuple):
         return self._replace(epilogue=self.epilogue._replace(**changes))
 
     def with_m(self, m: int) -> "Problem":
-        """Not for a list."""
+        """The same problem with another M. It must not be a list."""
         ((_, n, k),) = self.shapes
         return self._replace(shapes=((m, n, k),))
 
     def ungathered(self) -> "Problem":
-        """The same product, on a copy of each token for each of its picks."""
+        """The same GEMM, where `a` holds a copy of each token for each of its picks."""
         return self._replace(a_picks=0)
 
     def __str__(self) -> str:

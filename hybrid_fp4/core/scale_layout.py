@@ -23,12 +23,24 @@ SCALE_DTYPES = (torch.float8_e4m3fn, torch.uint8)
 
 
 def blocked_size(rows: int, cols: int) -> int:
-    """Bytes of one matrix's scales, padding included."""
+    """The size in bytes of one matrix's scales, padding included."""
     return round_up(rows, ATOM_ROWS) * round_up(cols, ATOM_COLUMNS)
 
 
 def to_blocked(scales: torch.Tensor) -> torch.Tensor:
-    """Row-major scales [..., rows, cols] -> [..., bytes] in 128x4 order, padded with zeros."""
+    """Reorder row-major block scales into the 128x4 layout, which the kernels read.
+
+    Args:
+        scales: [..., rows, cols] in `float8_e4m3fn` or uint8, where `cols` is K / 16.
+
+    Returns:
+        [..., bytes] of the same type. Each matrix is padded with zeros to a multiple of 128 rows
+        and of 4 columns.
+
+    Example:
+        >>> fp4.to_blocked(torch.ones(130, 3, dtype=torch.uint8)).shape
+        torch.Size([1024])
+    """
     require_tensor("scales", scales, SCALE_DTYPES)
     if scales.dim() < 2:
         raise ValueError(f"scales must be [..., rows, cols], got {describe(scales)}")
@@ -42,7 +54,21 @@ def to_blocked(scales: torch.Tensor) -> torch.Tensor:
 
 
 def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """Scales [..., bytes] in 128x4 order -> row-major [..., rows, cols]."""
+    """Reorder block scales from the 128x4 layout into row-major order, and drop the padding.
+
+    Args:
+        blocked: [..., bytes] in `float8_e4m3fn` or uint8. One matrix's scales may have any shape.
+        rows: The rows of each matrix, without padding.
+        cols: The scales in each row, without padding: K / 16.
+
+    Returns:
+        [..., rows, cols] of the same type.
+
+    Example:
+        >>> w = fp4.quantize(torch.randn(130, 48))
+        >>> fp4.from_blocked(w.scales, 130, 3).shape
+        torch.Size([130, 3])
+    """
     require_tensor("blocked", blocked, SCALE_DTYPES)
     if rows < 0 or cols < 0:
         raise ValueError(f"rows and cols must not be negative, got {rows} and {cols}")

@@ -1,4 +1,4 @@
-"""How many tiles cover a problem: the one bound that sizes every back end's grid."""
+"""How many tiles cover a problem. Every back end sizes its grid from this count."""
 
 from typing import NamedTuple
 
@@ -14,17 +14,17 @@ class Schedule(NamedTuple):
     m_alignment: int = 1
     """An expert's first tile starts at a multiple of this, which divides `block_m`."""
     n_alignment: int = 0
-    """The tiles cover N rounded up to this multiple of `block_n`; 0 stands for `block_n`."""
+    """N is first rounded up to this, which is a multiple of `block_n`. 0 stands for `block_n`."""
 
     def tiles(self, problem: Problem, group: int) -> int:
-        """Of one group. For experts, a number that no offsets can exceed."""
+        """The number of tiles in one group. For experts, it is an upper bound over all offsets."""
         m, n, _ = problem.shapes[group]
         across = round_up(n, self.n_alignment or self.block_n) // self.block_n
         if problem.form != "experts":
             return problem.count * ceil_div(m, self.block_m) * across
-        # Each expert with rows makes a run, and so do the rows past the last end. Counted in units
-        # of `m_alignment` rows, a run shares at most one unit with the run before it, and leaves at
-        # most all but one unit of its last tile empty.
+        # The rows fall into runs: one for each expert that has rows, and one past the last end.
+        # Count in units of `m_alignment` rows. In the worst case, each run starts in the unit where
+        # the run before it ended, and fills only one unit of its last tile.
         runs = min(problem.count + 1, m)
         units = ceil_div(m, self.m_alignment) + (runs - 1 if self.m_alignment > 1 else 0)
         tile_units = self.block_m // self.m_alignment

@@ -1,4 +1,4 @@
-"""The operand type."""
+"""`NVFP4Tensor`, and the functions that slice, inspect and dequantize it inside the library."""
 
 from __future__ import annotations
 
@@ -21,24 +21,35 @@ _SLICE_VALUES = 1 << 22
 
 
 class _Inspected:
-    """Room for what `holds_wrapper` has found. It is no field, so that it is never pickled."""
+    """A slot that caches `holds_wrapper`'s answer. It is not a field, so it is never pickled."""
 
     __slots__ = ("_is_plain",)
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class NVFP4Tensor(_Inspected):
-    """A matrix [rows, K] or a stack [L, rows, K] of `code * block scale * global_scale`.
+    """A quantized matrix [rows, K], or a stack of matrices [L, rows, K].
 
-    Make one with `quantize`, `from_rowmajor` or `from_blocked`.
+    Each value is `code * block scale * global scale`. Usually `quantize`, `from_rowmajor` or
+    `from_blocked` makes one, since the constructor takes only the exact types and shapes below.
+
+    Args:
+        data: uint8 [..., rows, K/2], with two e2m1 codes in a byte and the even k in the low bits.
+        scales: `float8_e4m3fn` [..., bytes], one scale for 16 values of a row, in the 128x4 layout.
+        global_scale: fp32 [], or [L] for one per matrix, or [..., rows, 1] for one per row.
+
+    Returns:
+        An immutable object that shares the three tensors, and has them as attributes.
+
+    Example:
+        >>> w = fp4.quantize(torch.randn(128, 64))
+        >>> fp4.NVFP4Tensor(w.data, w.scales, 2 * w.global_scale)
+        NVFP4Tensor(shape=[128, 64], device='cpu')
     """
 
     data: torch.Tensor
-    """uint8 [..., rows, K/2]."""
     scales: torch.Tensor
-    """e4m3 [..., bytes], in 128x4 order."""
     global_scale: torch.Tensor
-    """fp32 [], [L] for one per matrix, or [..., rows, 1] for one per row."""
 
     def __post_init__(self) -> None:
         data, scales, global_scale = self.data, self.scales, self.global_scale
@@ -66,19 +77,37 @@ class NVFP4Tensor(_Inspected):
 
     @property
     def shape(self) -> torch.Size:
-        """Derived, so that torch.compile sees a size that varies only in `data`."""
+        """The shape of the values, [rows, K] or [L, rows, K]."""
+        # It is derived rather than stored, so torch.compile sees a dynamic size only in `data`.
         *outer, row_bytes = self.data.shape
         return torch.Size((*outer, row_bytes * 2))
 
     @property
     def device(self) -> torch.device:
+        """The device that holds all three tensors."""
         return self.data.device
 
     @classmethod
     def from_rowmajor(
         cls, data: torch.Tensor, scales: torch.Tensor, global_scale: GlobalScale = None
     ) -> NVFP4Tensor:
-        """Wrap packed codes whose scales are row-major, [..., rows, K/16], as in checkpoints."""
+        """Wrap packed codes whose block scales are row-major, as checkpoints hold them.
+
+        Args:
+            data: The codes [..., rows, K/2], in uint8 or `float4_e2m1fn_x2`.
+            scales: The block scales [..., rows, K/16], in `float8_e4m3fn` or uint8.
+            global_scale: A number, or a tensor with one value, one per matrix, or [..., rows, 1]
+                for one per row. It multiplies the values, and is 1 by default.
+
+        Returns:
+            A tensor that shares `data`, and has a reordered copy of `scales`.
+
+        Example:
+            >>> ones = torch.full((4, 8), 0x22, dtype=torch.uint8)
+            >>> scales = torch.full((4, 1), 2.0).to(torch.float8_e4m3fn)
+            >>> fp4.NVFP4Tensor.from_rowmajor(ones, scales, 1.5).dequantize().unique()
+            tensor([3.])
+        """
         data = _as_bytes(data)
         require_tensor("scales", scales, SCALE_DTYPES)
         *outer, k = _logical_shape(data)
@@ -91,7 +120,23 @@ class NVFP4Tensor(_Inspected):
     def from_blocked(
         cls, data: torch.Tensor, scales: torch.Tensor, global_scale: GlobalScale = None
     ) -> NVFP4Tensor:
-        """Wrap packed codes whose scales, of any shape, are in 128x4 order. Nothing is copied."""
+        """Wrap packed codes whose block scales are already in the 128x4 layout.
+
+        Args:
+            data: The codes [..., rows, K/2], in uint8 or `float4_e2m1fn_x2`.
+            scales: The block scales with their padding, in `float8_e4m3fn` or uint8. They may have
+                any shape that holds the right number of bytes.
+            global_scale: As in `from_rowmajor`.
+
+        Returns:
+            A tensor that shares `data` and, if they are contiguous, `scales`.
+
+        Example:
+            >>> codes = torch.zeros(4, 8, dtype=torch.uint8)
+            >>> scales = fp4.to_blocked(torch.ones(4, 1).to(torch.float8_e4m3fn))
+            >>> fp4.NVFP4Tensor.from_blocked(codes, scales).shape
+            torch.Size([4, 16])
+        """
         data = _as_bytes(data)
         require_tensor("scales", scales, SCALE_DTYPES)
         *stack, rows, k = shape = _logical_shape(data)
@@ -105,7 +150,19 @@ class NVFP4Tensor(_Inspected):
         return cls(data, scales, as_global_scale(global_scale, shape, data.device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The values, scaled in fp32 (in float64 if that is asked for) and then rounded."""
+        """Compute the values as an ordinary tensor.
+
+        Args:
+            dtype: fp16, bf16, fp32 or float64. The scales are applied in fp32, or in float64 if
+                that is the type, and the result is then rounded to `dtype`.
+
+        Returns:
+            A new tensor of this shape, on this device.
+
+        Example:
+            >>> fp4.quantize(torch.full((1, 16), 3.0)).dequantize(torch.bfloat16).unique()
+            tensor([3.], dtype=torch.bfloat16)
+        """
         if dtype is not torch.float64 and dtype not in FLOAT_DTYPES.values():
             raise TypeError(f"dtype must be a 16-, 32- or 64-bit float type, got {dtype}")
         wide = torch.promote_types(dtype, torch.float32)
@@ -124,7 +181,18 @@ class NVFP4Tensor(_Inspected):
         return result
 
     def to(self, device: torch.device | str | int) -> NVFP4Tensor:
-        """The same bits on another device."""
+        """Move the tensor to a device, without changing its bits.
+
+        Args:
+            device: A device, its name, or the index of a GPU. For another type, use `dequantize`.
+
+        Returns:
+            A tensor on that device. It shares this one's memory if the device is the same.
+
+        Example:
+            >>> fp4.quantize(torch.randn(128, 64)).to("meta").device
+            device(type='meta')
+        """
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device must be a device, got {device!r}; use dequantize for a dtype")
         return NVFP4Tensor(
@@ -138,7 +206,7 @@ class NVFP4Tensor(_Inspected):
 def uninitialized(
     x: torch.Tensor, global_scale: torch.Tensor | None, per_row: bool = False
 ) -> NVFP4Tensor:
-    """Room for the quantized `x`, with a global scale per matrix or row unless that is given."""
+    """Allocates the result of quantizing `x`, and a global scale for it if none is given."""
     *stack, rows, k = x.shape
     device, scale_bytes = x.device, blocked_size(rows, k // BLOCK)
     data = torch.empty(*stack, rows, k // 2, dtype=torch.uint8, device=device)
@@ -150,7 +218,7 @@ def uninitialized(
 
 
 def unchecked(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor) -> NVFP4Tensor:
-    """From parts that are known to fit. The constructor's checks take several microseconds."""
+    """Builds a tensor from parts that are known to fit, without the constructor's slow checks."""
     tensor = object.__new__(NVFP4Tensor)
     object.__setattr__(tensor, "data", data)
     object.__setattr__(tensor, "scales", scales)
@@ -159,7 +227,7 @@ def unchecked(data: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tens
 
 
 def holds_wrapper(tensor: NVFP4Tensor) -> bool:
-    """Notes the answer as `_is_plain`, which holds for good since the fields are frozen."""
+    """Whether a field is a wrapper. The fields are frozen, so `_is_plain` can cache the answer."""
     found = is_wrapper(tensor.data) | is_wrapper(tensor.scales) | is_wrapper(tensor.global_scale)
     object.__setattr__(tensor, "_is_plain", not found)
     return found
@@ -168,7 +236,7 @@ def holds_wrapper(tensor: NVFP4Tensor) -> bool:
 def take(
     tensor: NVFP4Tensor, rows: slice = slice(None), columns: slice = slice(None)
 ) -> NVFP4Tensor:
-    """Some rows and some of K, of each matrix. `columns` must hold whole blocks."""
+    """Slices the rows and the K of each matrix. `columns` must hold whole blocks."""
     first, end, _ = columns.indices(tensor.shape[-1])
     # A part may begin inside a 128x4 atom, so the scales are cut in row-major order.
     scales = rowmajor_scales(tensor)[..., rows, first // BLOCK : end // BLOCK]
@@ -184,7 +252,7 @@ def rowmajor_scales(tensor: NVFP4Tensor) -> torch.Tensor:
 
 
 def broadcast_to_rows(global_scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A view of the global scale of values of that shape, as [..., rows, 1]."""
+    """A view of the global scale as [..., rows, 1], for values of the given shape."""
     per_matrix = global_scale.ndim == 1
     return (global_scale[:, None, None] if per_matrix else global_scale).expand(*shape[:-1], 1)
 
@@ -204,12 +272,12 @@ def has_row_scales(tensor: NVFP4Tensor) -> bool:
 
 
 def global_scale_of(matrix: NVFP4Tensor, rows: slice) -> torch.Tensor:
-    """In a shape that broadcasts over those rows."""
+    """The global scale of some rows, in a shape that broadcasts over their values."""
     return matrix.global_scale[rows] if has_row_scales(matrix) else matrix.global_scale
 
 
 def matrix_of(tensor: NVFP4Tensor, index: int) -> NVFP4Tensor:
-    """A view of one matrix of a stack; a lone matrix stands for every index."""
+    """A view of one matrix of a stack. A tensor that is no stack is returned for any index."""
     if len(tensor.shape) == 2:
         return tensor
     scale = tensor.global_scale
@@ -219,7 +287,7 @@ def matrix_of(tensor: NVFP4Tensor, index: int) -> NVFP4Tensor:
 
 
 def row_slices(begin: int, end: int, k: int) -> list[slice]:
-    """Cut rows into runs small enough to hold dequantized."""
+    """Cuts a range of rows into slices that take little memory once they are dequantized."""
     step = min(max(_SLICE_VALUES // max(k, 1) // ATOM_ROWS, 1), 16) * ATOM_ROWS
     return [slice(start, min(start + step, end)) for start in range(begin, end, step)]
 
@@ -238,7 +306,7 @@ def dequantize_rows(matrix: NVFP4Tensor, rows: slice) -> torch.Tensor:
 def as_global_scale(
     value: GlobalScale, shape: tuple[int, ...], device: torch.device
 ) -> torch.Tensor:
-    """fp32 [], [L] or [..., rows, 1] on `device`. A tensor that is already so is not copied."""
+    """Converts a user's global scale to fp32 [], [L] or [..., rows, 1], copying only if needed."""
     if value is None:
         value = 1.0
     if isinstance(value, (int, float)) and not isinstance(value, bool):

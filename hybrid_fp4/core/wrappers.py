@@ -1,6 +1,6 @@
-"""Tensors whose values do not simply lie at their address, so that no kernel may be given it.
+"""Detects wrappers: tensors whose values are not at `data_ptr()`, so no kernel can read them.
 
-Such are subclasses with a dispatch of their own (the result of a collective, a `DTensor`, a fake
+They are subclasses with a dispatch of their own (the result of a collective, a `DTensor`, a fake
 tensor), the wrappers of `torch.func`, negated views and torch's tensors of implicit zeros.
 """
 
@@ -12,8 +12,11 @@ from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import describe
 
 SURELY_REAL = 1 << 40
-"""A view of a tensor that has no memory reports its offset as its address. No offset is as large
-as this, and most real addresses are larger, which spares them a closer look."""
+"""An address from here up is surely real, and needs no further check.
+
+A view of a tensor that has no memory reports its offset as its address. No offset is this large,
+whereas most real addresses are.
+"""
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -40,25 +43,25 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def require_memory(tensor: torch.Tensor) -> None:
-    """Offloading frees a tensor's storage and leaves its shape."""
+    """Raises for a tensor that has a shape but no storage, which is how offloading leaves it."""
     if tensor.numel() and not tensor.is_meta and not tensor.untyped_storage().data_ptr():
         raise ValueError(f"tensors must hold values, got {describe(tensor)} with no memory")
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    """Whether the host may read it in order to check it."""
+    """Whether the host may read the tensor's values, for example to validate them."""
     if torch.compiler.is_compiling() or private.ops_are_intercepted():
         return False
     return not tensor.is_meta and not private.is_fake(tensor)
 
 
 def is_distributed(value: object) -> bool:
-    """Whether it is a `DTensor`. To import that class would take most of a second."""
+    """Whether it is a `DTensor`. `isinstance` would need an import that takes most of a second."""
     return type(value) is not torch.Tensor and hasattr(value, "device_mesh")
 
 
 def gathered(value: Value) -> Value:
-    """The whole of a `DTensor`, which takes all of its ranks. Anything else is passed through."""
+    """Gathers a `DTensor`, for which all of its ranks must call. Other values pass through."""
     distributed: Any = value
     return distributed.full_tensor() if is_distributed(value) else value
 

@@ -14,6 +14,10 @@ PUBLIC = {
     for module in (fp4, fp4.nn, fp4.gpumode)
     for name in module.__all__
     if callable(getattr(module, name)) and name != "UnsupportedError"
+} | {
+    f"hybrid_fp4.NVFP4Tensor.{name}": method
+    for name, method in inspect.getmembers(fp4.NVFP4Tensor, inspect.isroutine)
+    if not name.startswith("_")
 }
 
 
@@ -21,9 +25,8 @@ PUBLIC = {
 def test_a_docstring_names_every_argument_and_has_an_example_that_runs(name):
     text = inspect.getdoc(PUBLIC[name])
     _, _, arguments = text.partition("Args:")
-    assert [
-        word for word in inspect.signature(PUBLIC[name]).parameters if word not in arguments
-    ] == []
+    parameters = inspect.signature(PUBLIC[name]).parameters
+    assert [word for word in parameters if word not in arguments and word != "self"] == []
     example = doctest.DocTestParser().get_doctest(text, {"fp4": fp4, "torch": torch}, name, "", 0)
     assert example.examples
     assert not doctest.DocTestRunner().run(example).failed
@@ -39,7 +42,7 @@ def test_attributes():
     assert (linear.bias.shape, linear.input_scale.item()) == ((24,), 0.5)
     w = linear.weight
     assert (w.shape, w.device) == ((24, 32), torch.device("cpu"))
-    assert [(one.dtype, one.shape) for one in (w.data, w.scales, w.global_scale)] == [
+    assert [(part.dtype, part.shape) for part in (w.data, w.scales, w.global_scale)] == [
         (torch.uint8, (24, 16)),
         (torch.float8_e4m3fn, (512,)),
         (torch.float32, ()),
@@ -55,10 +58,10 @@ def test_attributes():
 
 
 @pytest.mark.parametrize(
-    ("activation", "of_one"),
+    ("activation", "at_1"),
     [("silu", 0.7310586), ("gelu", 0.8413447), ("gelu_tanh", 0.8411920), ("relu", 1.0)],
 )
-def test_names_of_activations(activation, of_one):
+def test_names_of_activations(activation, at_1):
     w, x = fp4.quantize(torch.ones(1, 16)), torch.eye(1, 16).half()
     y = fp4.dual_gemm(x, w, w, activation=activation, out_dtype=torch.float32)
-    assert y.item() == pytest.approx(of_one, rel=1e-6)
+    assert y.item() == pytest.approx(at_1, rel=1e-6)

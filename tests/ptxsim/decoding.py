@@ -1,6 +1,6 @@
 """Turns statements into functions of a warp and its active lanes.
 
-A decoder takes the qualifiers that it understands. Any that is left makes the instruction unknown.
+A decoder removes the qualifiers that it understands. If any is left, the instruction is unknown.
 """
 
 import functools
@@ -56,7 +56,7 @@ class Step(NamedTuple):
     members: Callable | None
     """Gives the lanes that must reach this instruction together."""
     run: Callable | None
-    """May return a `Wait`. A branch has a target instead."""
+    """Executes the instruction, and returns a `Wait` if it blocks. It is None for a branch."""
     target: int | None
     text: str
 
@@ -77,7 +77,7 @@ class Instruction:
         self.qualifiers = [word for word in words if not _TYPE.fullmatch(word)]
 
     def take(self, *choices):
-        """The first of `choices` that is present, or None."""
+        """Removes and returns the first of `choices` that is among the qualifiers, if any."""
         found = [choice for choice in choices if choice in self.qualifiers]
         if found:
             self.qualifiers.remove(found[0])
@@ -150,7 +150,7 @@ class Instruction:
         return lambda warp, lane: read(warp).item(lane)
 
     def destination(self, operand, kind):
-        """A function of a warp, its lanes and 32 values. A wider register is extended."""
+        """A function that writes 32 values to a warp's active lanes, widened to the register."""
         dtype = dtype_of(kind)
         if operand == "_":
             return lambda warp, lanes, values: None
@@ -183,7 +183,10 @@ class Instruction:
         return unpack
 
     def compute(self, function, result, *kinds):
-        """`operands[0] = function(*operands[1:])`, where all sources default to one type."""
+        """Decodes `operands[0] = function(*operands[1:])`.
+
+        `kinds` has a type for each source, or one for all. By default they have the result's type.
+        """
         write = self.destination(self.operands[0], result)
         sources = self.operands[1:]
         kinds = kinds if len(kinds) > 1 else (kinds or (result,)) * len(sources)
@@ -252,7 +255,8 @@ class Kernel:
         self._has_wgmma = "wgmma.mma_async" in ptx
         self.steps = [self._decode(statement) for statement in entry.statements]
         self.steps.append(Step(None, None, None, EXIT, "the end of the kernel"))
-        # Compilers do read registers that they never wrote, so these only poison: each is a NaN.
+        # Compiled code does read registers that it never wrote, so that is not reported. Instead
+        # every register starts as a NaN, which shows if it reaches a result.
         self.fresh_registers = [
             _constant(-1, dtype_of(f"b{bits}" if bits > 1 else "pred"))
             for bits in entry.register_widths

@@ -1,4 +1,4 @@
-"""The interpreter's front: mapped tensors, and launches on them."""
+"""The interpreter's entry point: map tensors into a `Device`, then launch kernels on them."""
 
 import functools
 import itertools
@@ -48,7 +48,10 @@ class Device:
         return self._memory.buffer_at(tensor.data_ptr()).writers
 
     def launch(self, ptx, blocks, threads, arguments, smem_bytes=0, cluster=1, use_pdl=False):
-        """`arguments` has an int or bytes for each parameter; `use_pdl` lets it start early."""
+        """Runs a kernel to its end. `arguments` has an int or bytes for each parameter.
+
+        With `use_pdl`, it is checked as if it had started before the previous launch ended.
+        """
         kernel = _decode(ptx)
         size = (*blocks, 1, 1)[:3] if isinstance(blocks, tuple) else (blocks, 1, 1)
         _check_launch(kernel, size, threads, smem_bytes, cluster)

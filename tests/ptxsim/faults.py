@@ -33,13 +33,13 @@ class Fault(Exception):
 
 
 def require(condition, rule, detail):
-    """For a rule past which a run cannot go on."""
+    """Raises even if the rule is tolerated. Use it where the run could not go on."""
     if not condition:
         raise Fault(rule, detail)
 
 
 class Reporter:
-    """Raises on a breach, unless its rule is tolerated: then it keeps the first of that rule."""
+    """Raises on a breach, or for a tolerated rule keeps the first breach in `findings`."""
 
     def __init__(self, tolerated):
         self.tolerated = frozenset(tolerated)

@@ -1,4 +1,4 @@
-"""Sets of lanes. A register is an array of 32 values, and is replaced rather than changed."""
+"""Sets of lanes. A register is an array of 32 values, which a write replaces with a new array."""
 
 import functools
 

@@ -29,11 +29,11 @@ class Grid:
     memory: GlobalMemory
     use_pdl: bool
     first_serial: int
-    """Clusters are numbered in the order they run, on through later launches."""
+    """The number of its first cluster. Clusters are numbered as they run, across all launches."""
 
 
 class Wait(NamedTuple):
-    """What a blocking instruction returns. Its lanes go on after `finish`, once `ready`."""
+    """What a blocking instruction returns. Once `ready()`, `finish()` runs and the lanes go on."""
 
     ready: Callable[[], bool]
     finish: Callable[[], None]
@@ -49,7 +49,7 @@ class Rendezvous:
         self._clock = new_clock()
 
     def arrive(self, warp, clock, expected):
-        """`expected` counts the warps to wait for, and is asked again as warps exit."""
+        """`expected()` gives the number of warps to wait for, which falls as warps exit."""
         join(self._clock, clock)
         self._arrived += 1
         self._expected = expected
@@ -73,7 +73,7 @@ class Path:
         self.pc, self.bits = pc, bits
         self.wait = None
         self.parked = False
-        """Waiting for other lanes of the warp."""
+        """Whether these lanes are waiting for other lanes of the warp."""
 
 
 class Warp:
@@ -127,7 +127,7 @@ class Warp:
         return any(path.wait.ready() if path.wait else not path.parked for path in self.paths)
 
     def run(self, budget):
-        """Runs the lanes that are furthest back, until they block, split or meet others."""
+        """Runs the lanes with the lowest program counter, until they block, split or merge."""
         path = self._next_path()
         steps = self.cluster.grid.kernel.steps
         stops = {other.pc for other in self.paths if other is not path}
@@ -207,7 +207,7 @@ class Block:
         return TensorMemory(self.cluster)
 
     def visit(self, *stamps):
-        """Notes an access by another block or by asynchronous work, which the exit must follow.
+        """Notes an access by another block or by asynchronous work. It must end before the exit.
 
         Any one of `stamps` proves that the access is over.
         """

@@ -14,7 +14,7 @@ def field(word, first, last):
 
 
 class MatrixDescriptor(NamedTuple):
-    """All in bytes."""
+    """A decoded descriptor. Every field counts bytes."""
 
     start: int
     leading: int
@@ -26,7 +26,10 @@ class MatrixDescriptor(NamedTuple):
         return _k_major(self, rows, row_bytes)
 
     def check_alignment(self, row_bytes):
-        """The XOR goes by address, so writer and reader would agree even on a misplaced tile."""
+        """Checks that a swizzled tile starts on its boundary.
+
+        The swizzle depends only on the address, so a misplaced tile would not give wrong numbers.
+        """
         period = 8 * self.swizzle
         aligned = self.start % period + row_bytes <= self.swizzle and self.stride % period == 0
         require(aligned, Rule.ALIGNMENT, f"a swizzled tile off its boundary: {self}")

@@ -10,7 +10,7 @@ from tests.ptxsim.ordering import PAST, PROXY_FENCED, TIME_BITS, History, unknow
 
 SHARED_WINDOW = 1 << 56
 PARAMETER_WINDOW = 2 << 56
-"""Where generic addresses place those spaces. Global addresses are the host's own."""
+"""Where shared memory and parameters lie among generic addresses. Global ones are the host's."""
 
 _POISON = 0xFF
 
@@ -23,7 +23,7 @@ def byte_cells(addresses, width, report):
 
 
 def swizzled(addresses, width):
-    """Within `width` bytes, 16-byte pieces trade places by the number of their 128-byte line."""
+    """TMA's swizzle: within `width` bytes, a 16-byte piece's index is XORed with the line's."""
     return addresses ^ (addresses >> 7 & (width // 16 - 1)) << 4 if width else addresses
 
 
@@ -46,7 +46,11 @@ class Footprint:
         self.triggers_before_waiting = False
 
     def conflicts(self, buffer, writes):
-        """A launch that triggers first passes on all that earlier ones may be using."""
+        """Whether the next launch must wait before it makes this access.
+
+        If this launch let the next one start before it had itself waited, then still earlier
+        launches may be running too, and they may be using any buffer.
+        """
         if self.triggers_before_waiting or not self.has_waited:
             return True
         return buffer in self.written or (writes and buffer in self.read)
@@ -114,14 +118,14 @@ class GlobalMemory:
         return buffer
 
     def _check_dependency(self, buffer, warp, writes):
-        """Before the first launch, any buffer may still be in use, even a weight."""
+        """Checks for `griddepcontrol.wait`. The first launch needs it even to read a weight."""
         (self.footprint.written if writes else self.footprint.read).add(buffer)
         if warp.runs_early and self._footprint_before.conflicts(buffer, writes):
             self._report(Rule.MISSING_WAIT, f"{buffer.name} is used before griddepcontrol.wait")
 
 
 class SharedMemory:
-    """One block's. `cells` are arrays of byte offsets, and `clock` is what the accessor knows."""
+    """One block's shared memory. `cells` are byte offsets, and `clock` is the accessor's clock."""
 
     def __init__(self, size, cluster):
         self.data = np.full(size, _POISON, np.uint8)
@@ -150,7 +154,7 @@ class SharedMemory:
         self.history.note_read(cells, stamp)
 
     def note_write(self, cells, clock, stamp, async_proxy=False):
-        """A barrier alone does not keep TMA from overtaking an `ld.shared` or an `ldmatrix`."""
+        """A write by TMA also needs a proxy fence: it can overtake a load in spite of a barrier."""
         self.check_bounds(cells)
         if unknown := self.history.unordered_access(cells, clock[PAST]):
             self._report(Rule.IN_USE, self._describe(cells, "used", unknown))

@@ -16,7 +16,7 @@ def _table(exponent_bits, mantissa_bits):
 E2M1 = _table(2, 1)
 E4M3 = _table(4, 3)
 E4M3[[0x7F, 0xFF]] = np.nan
-# A scale with its top bit set has no documented result, so it poisons whatever it touches.
+# A scale with its top bit set has no documented result, so it counts as NaN.
 UE4M3 = np.where(np.arange(256) < 0x80, E4M3, np.float32(np.nan))
 E2M1_PAIRS = np.stack([E2M1[np.arange(256) & 15], E2M1[np.arange(256) >> 4]], axis=1)
 

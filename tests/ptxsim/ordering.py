@@ -1,9 +1,11 @@
 """Happens-before, by vector clocks, so that a race is reported whichever side ran first.
 
-An agent is whatever acts in order: a warp, one of a warp's asynchronous queues, or an mbarrier,
-whose times are its phases and which stands for the copies that complete on it. A stamp is an
-agent's number and one of its times, in one int32. A clock holds the latest stamp of every agent
-that is known to be past, in three rows: past at all, and past each of two kinds of fence.
+- An *agent* is anything whose actions happen in order: a warp, one of a warp's asynchronous queues,
+  or an mbarrier. An mbarrier stands for the copies that complete on it, and its time is its phase.
+- A *stamp* names a moment of one agent. It packs the agent's number and its time into an int32.
+- A *clock* is what one observer knows: for each agent, the latest stamp that has surely happened.
+  It has three rows. `PAST` is that knowledge itself. `PROXY_FENCED` and `THREAD_FENCED` hold only
+  what has also been followed by a proxy fence or by a tcgen05 fence.
 """
 
 import numpy as np

@@ -17,13 +17,13 @@ class Variable(NamedTuple):
     name: str
     alignment: int
     size: int
-    """Zero for dynamic shared memory."""
+    """In bytes. It is zero for dynamic shared memory."""
 
 
 class Register(NamedTuple):
     slot: int
     bits: int
-    """One for a predicate."""
+    """The width, which is 1 for a predicate."""
 
 
 class Address(NamedTuple):

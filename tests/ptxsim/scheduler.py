@@ -6,8 +6,9 @@ from typing import NamedTuple
 from tests.ptxsim.faults import Fault, Rule
 
 _TURN = 2000
+"""The most instructions that a warp runs before the scheduler chooses again."""
 _MOST_TURNS = 1_000_000
-"""A cluster that takes more turns than this is taken to spin for ever."""
+"""A cluster that takes more turns than this is assumed to spin for ever."""
 
 
 class Schedule(NamedTuple):

@@ -1,8 +1,8 @@
 """When a warp's loads from shared memory are known to have finished.
 
-Other warps may take a load as done once they have synchronized with its warp. TMA may not. It needs
-a proxy fence, or else proof that the values have arrived: a finished wgmma that was computed from
-them. Use by any other instruction proves nothing, since ptxas may move that past the barrier.
+For another warp, a load has finished once the two warps have synchronized. That is not enough for
+TMA, which needs a proxy fence, or else proof that the values have arrived. The only such proof is a
+finished wgmma that was computed from them, since ptxas may move any other use past the barrier.
 """
 
 from collections import defaultdict, deque
@@ -11,7 +11,7 @@ from tests.ptxsim.ordering import PROXY_FENCED
 
 
 class SharedLoads:
-    """One warp's. A set of loads is an int, with one bit for each."""
+    """Tracks one warp's loads. A set of loads is an int, with one bit for each load."""
 
     def __init__(self, warp):
         self._warp = warp
@@ -38,7 +38,7 @@ class SharedLoads:
         self._multiplied.append((group, self.behind_instruction))
 
     def finish_wgmmas(self):
-        """Takes as fenced every load up to the first that no finished wgmma has used."""
+        """Marks loads as fenced, oldest first, for as long as a finished wgmma has used them."""
         warp = self._warp
         while self._multiplied and warp.knows(self._multiplied[0][0]):
             self._arrived |= self._multiplied.popleft()[1]
@@ -51,7 +51,7 @@ class SharedLoads:
 
 
 def following_loads(run, sources, results):
-    """`run`, which also passes the loads behind its source registers on to its results."""
+    """Wraps `run`, so that its results depend on all the loads that its sources depend on."""
 
     def run_and_follow(warp, lanes):
         loads = warp.shared_loads

@@ -57,7 +57,7 @@ class TensorMemory:
         return lanes, slice(column, column + columns)
 
     def note_read(self, region, warp, stamp, known):
-        """`known` is the warp's clock row as this access sees it, its own queue included."""
+        """`known` is the warp's clock row, plus the earlier work in this access's own queue."""
         writes = self.history.writes[region]
         unknown = unknown_to(known, writes)
         if unknown == 0:

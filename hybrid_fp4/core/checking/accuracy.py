@@ -1,8 +1,8 @@
-"""Holds a result against float64, element by element.
+"""Compares a result with float64, element by element.
 
 An element may be off by one rounding to its type, plus what fp32 sums can lose. That loss is in
 proportion to the sum of the products' magnitudes, and grows as the root of K because tensor cores
-truncate. FP8 tensor cores keep ten bits fewer. Their results are held against the product of the
+truncate. FP8 tensor cores keep ten bits fewer. Their results are compared with a GEMM of the
 rounded operands.
 """
 
@@ -41,7 +41,7 @@ def expect(epilogue: Epilogue, group: Operands, in_fp8: bool = False) -> Expecte
         of_up = group._replace(b=group.b2, bias=group.bias2)
         up, up_slack = _compute(Epilogue(), of_up, in_fp8), _sum_slack(of_up, in_fp8)
         factor = epilogue.up_factor(up)
-        # A clamp passes on no more error than it gets. It and a shift round their constants.
+        # A clamp never enlarges an error. But `limit` and `beta` are themselves rounded to fp32.
         up_slack += (factor != up) * (up.abs() + factor.abs()) * _FP32_STEP
         slack = slack * (factor.abs() + up_slack) + size * up_slack
     return Expected(values, slack)
@@ -55,7 +55,7 @@ def _compute(epilogue: Epilogue, group: Operands, in_fp8: bool = False) -> torch
 
 
 def _sum_slack(group: Operands, in_fp8: bool) -> torch.Tensor:
-    """Of `a @ b.T + bias`."""
+    """The error that the sums may cause in `a @ b.T + bias`."""
     a = _magnitudes(group.a) if isinstance(group.a, NVFP4Tensor) else group.a.abs()
     bias = None if group.bias is None else group.bias.abs()
     total = _compute(Epilogue(), group._replace(a=a, b=_magnitudes(group.b), bias=bias))
@@ -68,8 +68,8 @@ def _through_activation(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Bounds on the activated value's magnitude, and on its error.
 
-    An activation that is steeper than GELU is taken to be monotonic there, so that its error is
-    largest at an end of the input's interval.
+    Where an activation is steeper than GELU, it is assumed to be monotonic. Its error is then
+    largest at one end of the input's interval.
     """
     y = epilogue.activate(x)
     at_ends = torch.maximum(*((epilogue.activate(end) - y).abs() for end in (x - slack, x + slack)))
@@ -79,7 +79,7 @@ def _through_activation(
 
 
 def first_mismatch(outs: Sequence[torch.Tensor], expected: Sequence[Expected]) -> str | None:
-    """A description of the first wrong element, or None. A wanted NaN admits any non-finite."""
+    """Describes the first wrong element, if any. Values that are not finite all count as equal."""
     for index, (out, (values, slack)) in enumerate(zip(outs, expected, strict=True)):
         limits = torch.finfo(out.dtype)
         allowed = slack + (values.abs() + slack).clamp(min=limits.tiny) * (limits.eps / 2)
@@ -95,8 +95,8 @@ def first_mismatch(outs: Sequence[torch.Tensor], expected: Sequence[Expected]) -
 
 
 def relative_error(outs: Sequence[torch.Tensor], expected: Sequence[Expected]) -> float:
-    """The norm of the error over the norm of the result, however `outs` cuts up the elements."""
-    wanted = torch.cat([one.values.flatten() for one in expected])
+    """The norm of the error over that of the result. `outs` may group the elements in any way."""
+    wanted = torch.cat([group.values.flatten() for group in expected])
     return float((torch.cat([out.flatten() for out in outs]) - wanted).norm() / wanted.norm())
 
 

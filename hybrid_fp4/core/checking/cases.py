@@ -16,16 +16,16 @@ from hybrid_fp4.core.target import Target
 
 
 class Case(NamedTuple):
-    """A problem, and what its kernel learns only at run time."""
+    """A problem, plus the inputs that its kernel learns of only at run time."""
 
     problem: Problem
     bias: bool = False
-    """One for each weight matrix, so two in a dual product."""
+    """Whether each weight matrix has a bias. A dual GEMM then has two."""
     ends: tuple[int, ...] | None = None
     b_row_scales: bool = False
 
     def operands(self, device: torch.device | str = "cpu") -> list[Operands]:
-        """The same on every call. The outputs and the padding of scales hold NaN."""
+        """Random operands, equal on every call. Outputs and the padding of scales hold NaN."""
         groups = random_groups(
             self.problem,
             torch.device(device),
@@ -67,7 +67,7 @@ def _case(
     b_row_scales: bool = False,
     **fields: Any,
 ) -> Case:
-    """`gate` makes a dual product, and `activation` a plain one. `fields` go to `Problem`."""
+    """Give `gate` for a dual GEMM, or `activation` for a plain one. `fields` go to `Problem`."""
     epilogue = Epilogue.of(gate is not None, gate or activation, out_format)
     return Case(Problem(form, shapes, count, epilogue, **fields), bias, None, b_row_scales)
 
@@ -97,7 +97,7 @@ _CASES = (
     experts(90, 264, 256, (35, 35, 400), bias=True, a_format="fp16", out_format="fp16"),
 )
 
-# Where K is whole atoms, as in real models, Triton's FP4 product has a main loop of its own.
+# Where K is whole atoms, as in real models, Triton's `scaled` family has a main loop of its own.
 _WHOLE_ATOM_CASES = (
     dense(301, 200, 1344, 2, **_EVERY_INPUT),
     dense(130, 200, 1280, gate="silu"),
@@ -112,7 +112,7 @@ def cases_for(kernel: Kernel, target: Target) -> Iterator[Case]:
 
 
 def find_fault(kernel: Kernel, target: Target, device: torch.device) -> str | None:
-    """Runs every case, once more with few SMs so that persistent blocks get several tiles."""
+    """Runs every case twice: the second time with few SMs, so persistent blocks get many tiles."""
     for sized in (target, target._replace(sms=4)):
         for case in cases_for(kernel, sized):
             if mismatch := run_case(kernel, case, sized, device):

@@ -24,10 +24,10 @@ def random_groups(
     with_bias: bool = False,
     b_row_scales: bool = False,
 ) -> list[Operands]:
-    """Operands whose sums are near 1. Outputs and the padding of scales are NaN.
+    """Operands that give results of about 1 in size. Outputs and the padding of scales are NaN.
 
     `ends` are the experts' offsets; by default each row goes to a random expert. The global scales
-    of rows that belong to no expert are NaN. `with_bias` gives each weight matrix its own.
+    of rows that belong to no expert are NaN. `with_bias` gives each weight matrix a bias.
     """
     generator = torch.Generator(device).manual_seed(seed)
     stack = (problem.count,) if problem.count > 1 or problem.form == "experts" else ()

@@ -1,4 +1,4 @@
-"""The one reference: plain torch, a few rows at a time, so memory stays bounded.
+"""The reference GEMM, in plain torch. It takes a few rows at a time, so memory stays bounded.
 
 It sums in float64, where neither autocast nor a TF32 setting can change the result.
 """
@@ -49,11 +49,11 @@ class ReferenceKernel:
 def compute(epilogue: Epilogue, groups: Sequence[Operands], in_fp8: bool = False) -> None:
     """Fill each group's `out`, which may also be float64. Any dimension may be zero.
 
-    `in_fp8` gives what a kernel that rounds to FP8 should, and is only for checking those.
+    `in_fp8` rounds the operands as the FP8 kernels do. It serves only to check those kernels.
     """
     tokens_of, weights_of = (fp8.rounded_tokens, fp8.rounded_weights) if in_fp8 else (_values,) * 2
     for group in groups:
-        for part, begin, end in _single_products(group):
+        for part, begin, end in _single_gemms(group):
             n, k = part.b.shape
             for columns in row_slices(0, n, k) if begin < end else ():
                 weights = [weights_of(b, columns).T for b in (part.b, part.b2) if b is not None]
@@ -75,8 +75,8 @@ def _values(matrix: NVFP4Tensor | torch.Tensor, rows: slice) -> torch.Tensor:
     return matrix[rows].double()
 
 
-def _single_products(group: Operands) -> Iterator[tuple[Operands, int, int]]:
-    """Two-dimensional operands, each with the rows of `a` that they cover."""
+def _single_gemms(group: Operands) -> Iterator[tuple[Operands, int, int]]:
+    """Splits a group into GEMMs of one matrix each, and gives each one's range of rows of `a`."""
     a, b, out, offsets = group.a, group.b, group.out, group.offsets
     batch = b.shape[:-2] if offsets is None else ()
     rows = math.prod(a.shape[len(batch) : -1])
@@ -100,5 +100,7 @@ def _single_products(group: Operands) -> Iterator[tuple[Operands, int, int]]:
 def _with_weights(index: int, group: Operands) -> Operands:
     """Keeps one matrix of each stack of weights, and its biases."""
     a, b, out, b2, bias, _, bias2 = group
-    bias, bias2 = (one if one is None or one.ndim == 1 else one[index] for one in (bias, bias2))
+    bias, bias2 = (
+        values if values is None or values.ndim == 1 else values[index] for values in (bias, bias2)
+    )
     return Operands(a, matrix_of(b, index), out, b2 and matrix_of(b2, index), bias, None, bias2)

@@ -8,10 +8,14 @@ from hybrid_fp4.core.scale_layout import to_blocked
 from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, row_slices
 
 LARGEST_USUAL_SCALE = 256.0
-"""That of the block with the largest value. It leaves six e4m3 values above, up to 448."""
+"""The usual scale of the block that holds the largest value.
 
-# In e4m3 steps from the usual scale, which is tried first so that it wins ties. Two steps down clip
-# the largest value a little, and six steps up round it to the code 4.
+A block's usual scale is the one that `method="amax"` would give it. Above 256, e4m3 has six more
+values for the search to try, up to 448.
+"""
+
+# The other scales to try, in e4m3 steps from the usual one, which wins ties. Two steps down clip a
+# block's largest value a little, and six steps up round it to the code 4.
 _STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
 _SMALLEST_BYTE, _LARGEST_BYTE = 0x01, 0x7E
 
@@ -46,7 +50,7 @@ def quantize(
 
 
 def _normalized(importance: torch.Tensor) -> torch.Tensor:
-    """At most 1, so that no error overflows, and above 0, so that every block has a best scale."""
+    """Scales `importance` into (0, 1], so no error overflows and every block has a best scale."""
     if not importance.numel():
         return importance.float()
     wide = importance.double()

@@ -1,6 +1,7 @@
 """The reference quantizer: ModelOpt's recipe, bit for bit, on any device.
 
-Every divisor is a tensor, because torch multiplies by the reciprocal of a Python number.
+Every divisor is a tensor. Given a Python number, torch multiplies by its reciprocal instead, which
+rounds differently.
 """
 
 import torch
@@ -38,7 +39,7 @@ def quantize(
 
 
 def finite_amax(x: torch.Tensor, per_row: bool) -> torch.Tensor:
-    """Of each matrix or row. Other values are passed over, so that a NaN spoils only its block."""
+    """The largest finite magnitude of each matrix or row. A NaN thus spoils only its own block."""
     stack = x if x.dim() == 3 else x.unsqueeze(0)
     count, rows, k = stack.shape
     amax = stack.new_zeros((count, rows) if per_row else count, dtype=torch.float32)

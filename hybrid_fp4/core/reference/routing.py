@@ -1,7 +1,8 @@
 """The reference for taking tokens to their experts and back. It needs no host synchronization.
 
-A pick is one token's choice of one expert. Picks get a row each, sorted by expert. Those whose
-index names no expert go last, past the last end, and their place is -1.
+A pick is one token's choice of one expert. Each pick gets a row, and the rows are sorted by expert.
+A pick's place is the index of its row. A pick whose index names no expert gets a row past the last
+expert's end, and the place -1.
 """
 
 import torch
@@ -11,7 +12,7 @@ Spread = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def spread(x: torch.Tensor, index: torch.Tensor, experts: int) -> Spread:
-    """`x` is [tokens, width], and `index` is [tokens, picks]."""
+    """Copies each token of `x` [tokens, width] once for each pick in `index` [tokens, picks]."""
     rows, ends, places = empty_spread(x, index, experts)
     keys, order = (index.flatten().clamp(-1, experts) % (experts + 1)).sort(stable=True)
     count = torch.arange(max(len(order), experts), dtype=torch.int32, device=x.device)

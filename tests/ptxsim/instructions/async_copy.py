@@ -24,7 +24,7 @@ def commit_group(queue_name):
 
 
 def wait_group(queue_name, allowed):
-    """Waits until at most `allowed` committed groups are unfinished. Work carries its stamp."""
+    """Waits until at most `allowed` committed groups are unfinished. Each group has one stamp."""
 
     def run(warp, lanes):
         queue = warp.queue(queue_name)
@@ -89,7 +89,7 @@ def copy_per_thread(op):
 
 @instruction("cp.async.mbarrier.arrive")
 def arrive_after_copies(op):
-    """The model ends a group here, so it is lax about a later wait for all but some groups."""
+    """Unlike hardware, this also commits a group, so a later `wait_group` may cover too much."""
     op.need("noinc")
     op.need("shared", "shared::cta")
     address = op.scalar_address(op.operands[0])
@@ -140,7 +140,7 @@ def _box_cells(warp, offset, layout):
 
 
 def _loader(op, operands):
-    """Decodes where a bulk load goes and whom it tells. Gives a function that starts one."""
+    """Decodes a bulk load's destination and mbarrier. Returns a function that starts the load."""
     op.need(*_SHARED)
     op.need("global")
     op.need("mbarrier::complete_tx::bytes")

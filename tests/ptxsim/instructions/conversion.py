@@ -23,7 +23,7 @@ def convert(op):
     rounding = _TO_INTEGER.get(op.take(*_TO_INTEGER))
     flushes, saturates = op.take("ftz"), op.take("sat")
 
-    def one(value):
+    def convert_value(value):
         if source in _ELEMENT_BITS:
             value = widen(value, source)
         if flushes:
@@ -37,7 +37,7 @@ def convert(op):
             value = np.fmin(np.fmax(value, 0), 1)
         return narrow(value, to) if to in _ELEMENT_BITS else value.astype(dtype)
 
-    return op.compute(one, to, source)
+    return op.compute(convert_value, to, source)
 
 
 def _convert_pair(op, to, source):

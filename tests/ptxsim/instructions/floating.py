@@ -38,7 +38,7 @@ def _fma_rounding_down(a, b, c):
 
 
 def _of_magnitudes(function):
-    """The result's sign is the exclusive or of the operands'."""
+    """Applies `function` to magnitudes, and gives the result the XOR of the operands' signs."""
 
     def with_sign(a, b):
         magnitude = function(np.abs(a), np.abs(b))

@@ -67,7 +67,7 @@ def _by_block(warp, space, cells):
 
 
 def _access(op, registers):
-    """The space, the type, the registers and the bytes of one lane's access."""
+    """Decodes an access: its space, its type, its registers, and its size for one lane."""
     ignore_caching(op)
     op.ignore(*_ORDERS)
     count = int((op.take("v2", "v4", "v8") or "v1")[1:])
@@ -138,7 +138,7 @@ def atomic(op):
             if space == "global":
                 write(warp, space, cells, new.view(np.uint8), atomic=True)
             else:
-                # Noted as a read alone, so that it conflicts with stores but not with its like.
+                # An atomic counts as a read, so it conflicts with stores but not with atomics.
                 for shared, _, offsets in _by_block(warp, space, cells):
                     shared.data[offsets] = new.view(np.uint8)
         write_old(warp, lanes, old)

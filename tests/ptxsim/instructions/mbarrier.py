@@ -34,7 +34,7 @@ class Mbarrier:
         self._settle()
 
     def add_bytes(self, count):
-        """Positive to expect them, negative when they have come."""
+        """`count` is positive for bytes to expect, and negative for bytes that have arrived."""
         self.bytes += count
         require(abs(self.bytes) < _COUNT_LIMIT, Rule.ILLEGAL, "an mbarrier's byte count overflows")
         self._settle()
@@ -118,7 +118,7 @@ def expect_bytes(op):
 @instruction("mbarrier.arrive")
 def arrive(op):
     expects, relaxed = op.take("expect_tx"), op.take("relaxed")
-    _, location, *rest = op.operands  # The state is of use only to waits that are not modelled.
+    _, location, *rest = op.operands  # Only waits that are not modelled use the state operand.
     locate = _locator(op, location, arrives=True)
     amount = op.scalar(rest[0] if rest else "1", "u32")
 
@@ -135,7 +135,7 @@ def arrive(op):
 
 @instruction("mbarrier.try_wait", "mbarrier.test_wait")
 def poll(op):
-    """Fails once if the phase is open, as hardware may. Polled again, it blocks."""
+    """The first poll of an unfinished phase fails, as it may on hardware. The second blocks."""
     op.need("parity")
     write = op.destination(op.operands[0], "pred")
     address, parity = op.address(op.operands[1]), op.source(op.operands[2], "u32")

@@ -12,7 +12,7 @@ from tests.ptxsim.number_formats import E2M1_PAIRS, E4M3, UE4M3
 
 
 def _rows_of_bytes(registers):
-    """[2 or 4, 32] registers, whose fragments go down and then across -> [8 or 16, 32] bytes."""
+    """Turns [2 or 4, 32] registers into [8 or 16, 32] bytes. Fragments go down, then across."""
     return registers.view(np.uint8).reshape(2, -1, 16).transpose(1, 0, 2).reshape(-1, 32)
 
 
@@ -60,6 +60,6 @@ def multiply_block_scaled(op):
 
         return values
 
-    # Rows g and g + 8 of A take their scales from a pair of quad g's lanes, and B's from one.
+    # Two lanes of quad g hold the scales of A's rows g and g + 8. One holds those of B's row g.
     left = scaled(*op.operands[4:6], lambda pair: np.concatenate([quads, quads + 1]) + 2 * pair)
     return _multiplier(op, left, scaled(*op.operands[6:8], lambda lane: quads + lane))

@@ -29,7 +29,7 @@ def blocks_of(warp, size):
 
 
 def enter_pipe(warp, lanes, blocks):
-    """Stamps one more operation of the warp's queue. Gives the queue and what it may rely on."""
+    """Adds an operation to the warp's queue. Returns the queue, and the operation's clock row."""
     require(len(lanes.index) == 1, Rule.ILLEGAL, f"issued by {len(lanes.index)} threads, not one")
     pipe = warp.queue(_PIPE)
     pipe.now += 1
@@ -46,7 +46,7 @@ def _uniform(values):
 
 
 def _with_peer(warp, size, name, action):
-    """Runs `action` once the peer's warp has come too. The meeting orders nothing."""
+    """Runs `action` once the peer block's warp has arrived too. This orders no memory access."""
     if size == 1:
         return action()
     pair = blocks_of(warp, size)[0].rank
@@ -178,7 +178,7 @@ def wait(op):
 
 @instruction("tcgen05.fence::before_thread_sync")
 def fence_before(op):
-    """After it, even a relaxed arrival orders the warp's finished loads and stores."""
+    """After this fence, even a relaxed arrival orders the warp's finished loads and stores."""
 
     def run(warp, lanes):
         for number in (warp.queue(name).number for name in ("tcgen05.ld", "tcgen05.st")):

@@ -105,7 +105,7 @@ def _scaled(codes, block, region):
 
 
 def _sixteen_bit(op):
-    """A may lie in tensor memory. With 64 rows, each quarter of the lanes holds 16 of them."""
+    """Operand A may be in tensor memory, where each quarter of the lanes holds 16 of 64 rows."""
     op.need("cta_group::1")
     d, a, b, shape, accumulates = op.operands
     a_is_in_tensor_memory = isinstance(a, Address)

@@ -15,7 +15,7 @@ from tests.ptxsim.number_formats import bits_of, widen
 
 
 def _transfer(op, location):
-    """Gives the space, a function from a warp to the rows' bytes, and one that transposes."""
+    """Returns the space, a function from a warp to the rows' bytes, and one for `.trans`."""
     op.need_whole_warp()
     op.need("m8n8")
     require(op.types == ["b16"], Rule.UNKNOWN, op.types)
@@ -67,13 +67,13 @@ def transpose_matrix(op):
 
 
 def left_operand(registers, kind):
-    """Four registers [4, 32] -> 16 rows of 32 bytes, whose fragments go down and then across."""
+    """Turns four registers [4, 32] into 16 rows of 32 bytes. Fragments go down, then across."""
     fragments = widen(registers.view(bits_of(kind)), kind).reshape(2, 2, 8, -1)
     return fragments.transpose(1, 2, 0, 3).reshape(16, -1)
 
 
 def as_accumulators(matrix):
-    """A 16xN matrix -> [N / 2, 32] registers."""
+    """Turns a 16xN matrix into [N / 2, 32] registers."""
     return matrix.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, WARP_SIZE)
 
 

@@ -43,7 +43,7 @@ def multiply(op):
     known = shape and plain and kind in ("f16", "bf16", "e4m3") and op.types == ["f32", kind, kind]
     require(known, Rule.UNKNOWN, "only K-major operands with fp32 sums are modelled")
     sums = [(op.source(register, "f32"), op.destination(register, "f32")) for register in d]
-    # Following loads through the accumulators would be slow, and prove nothing more.
+    # Tracking which loads the accumulators depend on would be slow, and would prove nothing more.
     op.source_slots.clear()
     op.result_slots.clear()
     in_registers = isinstance(a, list)
