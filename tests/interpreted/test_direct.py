@@ -10,9 +10,9 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels.direct.kernel import DirectKernel
 from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
-from tests.interpreted.running import run
 from tests.ptxsim import Device
 from tests.support.helpers import CODE_VALUES, assert_right, from_codes
+from tests.support.interpreter import run
 
 EVERY_INPUT = {"bias": True, "a_row_scales": True, "b_row_scales": True}
 _CASES = {

@@ -13,10 +13,10 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
-from tests.interpreted.running import run, with_schedules
 from tests.ptxsim import EARLY, LATE, Device, Rule
 from tests.support.gathered import gathered_and_copied, gathering
 from tests.support.helpers import assert_right
+from tests.support.interpreter import run, with_schedules
 from tests.support.ragged import PLAIN, every_width_and_height
 
 SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)

@@ -13,7 +13,7 @@ import torch
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import runners
 from hybrid_fp4.dispatch.plan import Choice, choose
-from tests.api.test_numerics import (
+from tests.api.test_edge_values import (
     test_a_nan_weight_scale_spoils_its_own_column_only,
     test_a_non_finite_value_spoils_its_own_row_only,
     test_bf16_keeps_its_range,
@@ -25,7 +25,7 @@ from tests.api.test_numerics import (
     test_the_global_scale_comes_before_rounding,
     test_tiny_global_scales_do_not_vanish_together,
 )
-from tests.api.test_products import (
+from tests.api.test_gemm import (
     test_a_stack_shares_one_global_scale_and_one_bias,
     test_an_empty_experts_weights_do_not_matter,
     test_empty_dimensions,
@@ -35,8 +35,8 @@ from tests.api.test_products import (
     test_strided_and_misaligned_nvfp4_tensors,
     test_strided_and_misaligned_outputs,
 )
-from tests.interpreted.running import device_for, run
 from tests.support.helpers import Backend
+from tests.support.interpreter import device_for, run
 
 SMALL_B200 = ARCHITECTURES["sm_100"]._replace(sms=4)
 

@@ -9,9 +9,9 @@ from hybrid_fp4.core.reference import quantizer
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of, uninitialized
 from hybrid_fp4.ptx_kernels.quantizer import describe, describe_rows
-from tests.interpreted.running import aligned_bytes, start_ptx
 from tests.ptxsim import Device
 from tests.support.helpers import assert_same_bits, awkward_floats
+from tests.support.interpreter import aligned_bytes, start_ptx
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.reference import routing as reference
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels import routing
-from tests.interpreted.running import start_ptx
 from tests.ptxsim import Device, shuffled
+from tests.support.interpreter import start_ptx
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from hybrid_fp4.dispatch.plan import choose
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import KERNELS, TILES, Tcgen05Kernel
 from hybrid_fp4.ptx_kernels.tcgen05.tile import TileConfig
-from tests.interpreted.running import run, with_schedules
 from tests.ptxsim import EARLY, LATE, Device, shuffled
 from tests.support.helpers import assert_right, assert_rows_may_move
+from tests.support.interpreter import run, with_schedules
 
 B200 = ARCHITECTURES["sm_100"]
 SINGLE, PAIR = Tcgen05Kernel(TileConfig(128, 64)), Tcgen05Kernel(TileConfig(256, 256))

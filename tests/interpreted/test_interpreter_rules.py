@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.interpreted.running import aligned_bytes
 from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, number_formats, shuffled
 from tests.ptxsim.tensor_map import TiledMap
+from tests.support.interpreter import aligned_bytes
 
 _FRAME = """
 .extern .shared .align 1024 .b8 room[];

@@ -8,7 +8,6 @@ import pytest
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.ptx_kernels.wgmma.kernel import WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
-from tests.interpreted.running import run, unedited
 from tests.interpreted.test_hopper import SMALL_HOPPER
 from tests.interpreted.test_tcgen05 import (
     PAIR,
@@ -23,6 +22,7 @@ from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled
 from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
 from tests.support.gathered import gathered_and_copied
 from tests.support.helpers import assert_right
+from tests.support.interpreter import run, unedited
 
 WRONG_NUMBERS = "wrong numbers"
 
