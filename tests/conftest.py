@@ -3,8 +3,10 @@ import pytest
 import torch
 
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.dispatch import registry
-from tests.support.helpers import Backend
+from hybrid_fp4.dispatch import registry, runners
+from tests.support.backends import BACKENDS, GPU_BACKENDS, interpreted_choices
+from tests.support.caches import clear_caches
+from tests.support.gemm_checks import Backend
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -34,25 +36,37 @@ def no_forced_backend(monkeypatch):
     monkeypatch.delenv("HYBRID_FP4_BACKEND", raising=False)
 
 
-def _backend(name):
-    if name == "reference":
-        return Backend(name, torch.device("cpu"))
+@pytest.fixture
+def fresh_caches():
+    """Makes the library forget its choices, tables, verdicts and warnings, as in a new process.
+
+    That happens before the test and after it. A test that calls the fixture gets it once more.
+    """
+    clear_caches()
+    yield clear_caches
+    clear_caches()
+
+
+def _gpu_backend(name):
     if not registry.kernels_for(name, target_of(default_device())):
         pytest.skip(f"{name} has no kernel for this GPU")
     return Backend(name, default_device())
 
 
-_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in registry.GPU_BACKENDS]
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    if request.param == "reference":
+        return Backend("reference", torch.device("cpu"))
+    if request.param == "interpreted":
+        request.getfixturevalue("fresh_caches")
+        monkeypatch.setattr(runners, "choices", interpreted_choices)
+        return Backend("auto", torch.device("cpu"))
+    return _gpu_backend(request.param)
 
 
-@pytest.fixture(params=["reference", *_ON_GPU])
-def backend(request):
-    return _backend(request.param)
-
-
-@pytest.fixture(params=_ON_GPU)
+@pytest.fixture(params=GPU_BACKENDS)
 def gpu_backend(request):
-    return _backend(request.param)
+    return _gpu_backend(request.param)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -80,4 +80,6 @@ def test_an_outlier_reaches_only_its_own_row(in_fp8, value):
 def test_nothing_rounds_without_permission_or_over_too_long_a_k(target):
     for k, allowed in ((4096, False), (fp8.MAX_K + 128, True)):
         problem = Problem("dense", ((4096, 4096, k),), a_format="bf16", allow_fp8=allowed)
-        assert not any(one.kernel.rounds_to_fp8 for one in plan.choices(problem, target, "auto"))
+        assert not any(
+            choice.kernel.rounds_to_fp8 for choice in plan.choices(problem, target, "auto")
+        )

@@ -8,11 +8,13 @@ from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem
+from tests.support.backends import also_interpreted
 from tests.support.helpers import CODE_VALUES, from_codes
 
 ONE, LARGEST, NAN = 0x38, 0x7E, 0x7F
 
 
+@also_interpreted
 @pytest.mark.parametrize("k", [16, 32])
 @pytest.mark.parametrize("a_format", ["fp16", "fp4"])
 def test_the_global_scale_comes_before_rounding(backend, k, a_format):
@@ -23,6 +25,7 @@ def test_the_global_scale_comes_before_rounding(backend, k, a_format):
     assert group.out.item() == 32
 
 
+@also_interpreted
 @pytest.mark.parametrize("scales", [(2.0**-133, 2.0**-20), (2.0**-20, 2.0**-133), (2.0**-76,) * 2])
 def test_tiny_global_scales_do_not_vanish_together(backend, scales):
     """Their product is below every fp32 number, and the result is a normal one."""
@@ -38,6 +41,7 @@ def every_value(device):
     return from_codes([[*range(16)] * 2] * NAN, scale_bytes, device=device), values
 
 
+@also_interpreted
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, None])
 def test_every_weight_is_exact(backend, dtype):
     b, values = every_value(backend.device)
@@ -49,6 +53,7 @@ def test_every_weight_is_exact(backend, dtype):
     )
 
 
+@also_interpreted
 @pytest.mark.parametrize("scale_byte", [0x01, ONE, LARGEST])
 def test_every_activation_is_exact(backend, scale_byte):
     a, values = every_value(backend.device)
@@ -57,6 +62,7 @@ def test_every_activation_is_exact(backend, scale_byte):
     assert torch.equal(out.cpu(), values * b.dequantize()[0, 0].item())
 
 
+@also_interpreted
 @pytest.mark.parametrize("size", [2.0**100, 2.0**-100])
 def test_bf16_keeps_its_range(backend, size):
     a = torch.full((1, 32), size, dtype=torch.bfloat16, device=backend.device)
@@ -64,6 +70,7 @@ def test_bf16_keeps_its_range(backend, size):
     assert fp4.gemm(a, b, backend=backend.name).item() == 32 * size
 
 
+@also_interpreted
 @pytest.mark.parametrize("a_format", ["bf16", "fp4"])
 @pytest.mark.parametrize(
     ("a_value", "code", "scale_byte", "b_global"),
@@ -86,6 +93,7 @@ def test_the_ends_of_the_documented_range(backend, a_format, a_value, code, scal
     assert out.item() == 32 * a_value * b.dequantize(torch.float64)[0, 0].item()
 
 
+@also_interpreted
 @pytest.mark.parametrize(("gate", "up"), [(1.0, 2.0), (2.0, 1.0)])
 def test_gate_and_up_keep_their_own_global_scales(backend, gate, up):
     a, b1, b2 = (from_codes([[2] + [0] * 31], ONE, g, backend.device) for g in (1.0, gate, up))
@@ -94,6 +102,7 @@ def test_gate_and_up_keep_their_own_global_scales(backend, gate, up):
     assert out.item() == pytest.approx(wanted, rel=1e-6)
 
 
+@also_interpreted
 @pytest.mark.parametrize("k", [48, 96, 160])
 @pytest.mark.parametrize("filler", [0x7F, 0xFF])
 def test_padding_does_not_leak(backend, k, filler):
@@ -108,6 +117,7 @@ def test_padding_does_not_leak(backend, k, filler):
     assert torch.equal(*results)
 
 
+@also_interpreted
 @pytest.mark.parametrize("activation", [None, "silu", "relu"])
 @pytest.mark.parametrize("spoiler", ["scale", "nan", "inf", "quantized nan", "quantized inf"])
 def test_a_non_finite_value_spoils_its_own_row_only(backend, spoiler, activation):
@@ -132,6 +142,7 @@ def test_a_non_finite_value_spoils_its_own_row_only(backend, spoiler, activation
     assert torch.equal(spoiled[others], clean[others])
 
 
+@also_interpreted
 def test_a_nan_weight_scale_spoils_its_own_column_only(backend):
     problem = Problem("dense", ((20, 72, 128),))
     (group,) = random_groups(problem, backend.device)

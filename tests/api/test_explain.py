@@ -10,7 +10,7 @@ from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.problem import OPS
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import registry
-from tests.support.helpers import assert_right
+from tests.support.gemm_checks import assert_right
 
 
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, "sm_90a"])

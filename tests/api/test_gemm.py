@@ -1,4 +1,4 @@
-"""The public products against float64, on the reference and on each GPU back end."""
+"""The public GEMMs against float64, on the reference and on each GPU back end."""
 
 import itertools
 
@@ -14,11 +14,14 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import A_FORMATS, Problem
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import registry
-from tests.support.helpers import CLAMPED, assert_right, bits
+from tests.support.backends import also_interpreted
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import CLAMPED, bits
 
 DENSE = Problem("dense", ((37, 136, 256),))
 
 
+@also_interpreted
 @pytest.mark.parametrize(
     "shape",
     [
@@ -140,6 +143,7 @@ def test_groups_take_16_bit_activations(backend, shape, a_format):
     backend.check(parse_shape(shape, a_format))
 
 
+@also_interpreted
 @pytest.mark.parametrize(
     "ends",
     [[0, 1, 1, 130], [0, 0, 0, 0], [5, 9, 9, 60], [50, 20, 90, 70], [-5, 40, 2**31 - 1, -(2**31)]],
@@ -154,6 +158,7 @@ def test_offsets(backend, ends, activation):
     assert not group.out[max(ends) :].any()
 
 
+@also_interpreted
 def test_an_empty_experts_weights_do_not_matter(backend):
     problem = Problem("experts", ((40, 144, 64),), 3)
     (group,) = random_groups(problem, backend.device, ends=[0, 30, 30])
@@ -165,6 +170,7 @@ def test_an_empty_experts_weights_do_not_matter(backend):
     assert_right(problem, [group])
 
 
+@also_interpreted
 @pytest.mark.parametrize(
     "problem",
     [
@@ -216,6 +222,7 @@ def test_a_stack_of_activations_meets_one_weight(backend):
     assert_right(DENSE, [Operands(a, repeated, fp4.gemm(a, b, backend=backend.name))])
 
 
+@also_interpreted
 def test_a_stack_shares_one_global_scale_and_one_bias(backend):
     problem = DENSE._replace(count=3)
     (group,) = random_groups(problem, backend.device, with_bias=True)
@@ -244,6 +251,7 @@ def test_strided_and_misaligned_activations(backend):
         assert torch.equal(fp4.gemm(a, b, backend=backend.name), wanted)
 
 
+@also_interpreted
 def test_strided_and_misaligned_nvfp4_tensors(backend):
     def shifted(tensor):
         buffer = tensor.new_empty(tensor.numel() + 1, dtype=torch.uint8)[1:]
@@ -257,6 +265,7 @@ def test_strided_and_misaligned_nvfp4_tensors(backend):
     assert torch.equal(fp4.gemm(a, b, bias=bias, backend=backend.name), wanted)
 
 
+@also_interpreted
 def test_strided_and_misaligned_outputs(backend):
     b = random_groups(DENSE, backend.device)[0].b
     a = torch.randn(2, 9, 256, device=backend.device).half()
@@ -272,6 +281,7 @@ def test_strided_and_misaligned_outputs(backend):
         assert buffer.isfinite().sum() == wanted.numel()
 
 
+@also_interpreted
 def test_outputs_may_be_columns_of_one_buffer(backend):
     ((a, b, *_),) = random_groups(DENSE, backend.device)
     buffer = torch.empty(37, 272, dtype=torch.bfloat16, device=backend.device)

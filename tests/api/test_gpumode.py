@@ -1,3 +1,5 @@
+"""The GPU MODE tuples, and the shortcut that a repeated layout takes."""
+
 import pytest
 import torch
 
@@ -5,7 +7,6 @@ import hybrid_fp4 as fp4
 from hybrid_fp4.api import eager
 from hybrid_fp4.core import operands
 from hybrid_fp4.core.launch_args import call_words
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.gpumode import fast_path
 from tests.support.helpers import CODE_VALUES
 
@@ -92,7 +93,7 @@ def check_single(backend, kind, shape):
 def check_grouped(backend, shapes):
     tuples, wanted = zip(*(task("gemm", *shape, backend.device) for shape in shapes), strict=True)
     tensors = [(a, b, c) for a, b, *_, c in tuples]
-    data = tensors, [one[2:4] for one in tuples], [one[4:6] for one in tuples], shapes
+    data = tensors, [group[2:4] for group in tuples], [group[4:6] for group in tuples], shapes
     results = fp4.gpumode.grouped_gemm(data, backend=backend.name)
     assert all(result is c for result, (_, _, c) in zip(results, tensors, strict=True))
     torch.testing.assert_close(results, list(wanted), rtol=1e-3, atol=1e-3)
@@ -136,11 +137,10 @@ class WordRecorder:
 
 
 @pytest.fixture
-def recorder(monkeypatch):
+def recorder(monkeypatch, fresh_caches):
     recorder = WordRecorder()
     for module in (eager, fast_path):
         monkeypatch.setattr(module, "runner_for", lambda *_: recorder)
-    monkeypatch.setattr(fast_path, "_known", Memo(1000))
     return recorder
 
 
@@ -150,17 +150,17 @@ def small_task(kind, device="cpu"):
     shapes = (40, 136, 128, 2), (130, 64, 64, 1)
     tuples, wanted = zip(*(task("gemm", *shape, device) for shape in shapes), strict=True)
     tensors = [(a, b, c) for a, b, *_, c in tuples]
-    return (tensors, None, [one[4:6] for one in tuples], None), list(wanted)
+    return (tensors, None, [group[4:6] for group in tuples], None), list(wanted)
 
 
 every_kind = pytest.mark.parametrize("kind", fp4.gpumode.__all__)
 
 
 @every_kind
-def test_a_known_layout_gets_the_same_words_from_addresses_alone(recorder, kind):
+def test_a_known_layout_gets_the_same_words_from_addresses_alone(recorder, kind, fresh_caches):
     call, (first, _), (second, _) = getattr(fp4.gpumode, kind), small_task(kind), small_task(kind)
     call(second)
-    fast_path._known.clear()
+    fresh_caches()
     call(first)
     call(second)
     ways, words = zip(*recorder.calls, strict=True)

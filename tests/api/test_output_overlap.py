@@ -30,7 +30,7 @@ def share_memory(outputs, inputs):
         )
 
     pairs = [*itertools.combinations(outputs, 2), *itertools.product(outputs, inputs)]
-    return any(elements(one) & elements(other) for one, other in pairs)
+    return any(elements(left) & elements(right) for left, right in pairs)
 
 
 def is_refused(outputs, inputs):

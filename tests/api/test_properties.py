@@ -18,7 +18,8 @@ from hybrid_fp4.core.problem import A_FORMATS, MAX_GROUPS, Problem
 from hybrid_fp4.core.target import ARCHITECTURES, target_of
 from hybrid_fp4.dispatch.plan import choose
 from hybrid_fp4.ptx_kernels.runtime.structs import TensorMap, layout_of, leaves_of
-from tests.support.helpers import CODE_VALUES, GATES, assert_right, assert_same_bits
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import CODE_VALUES, GATES, assert_same_bits
 from tests.support.layer_problems import KINDS, LayerProblem, check_layer
 
 seeds = st.integers(0, 2**31)
@@ -103,7 +104,7 @@ def strided(value, draw):
 @given(st.data(), seeds)
 def test_any_shape_stride_and_type(backend, form, data, seed):
     drawn = problems(st.integers(0, 150), st.integers(1, 24), st.integers(1, 4))
-    problem = data.draw(drawn.filter(lambda one: one.form == form))
+    problem = data.draw(drawn.filter(lambda problem: problem.form == form))
     options = {name: data.draw(st.booleans()) for name in ("with_bias", "b_row_scales")}
     groups = random_groups(problem, backend.device, seed=seed, **options)
     moved = [Operands._make(strided(value, data.draw) for value in group) for group in groups]
@@ -166,13 +167,13 @@ def is_legal(problem):
     return problem.form != "experts" or problem.count <= MAX_GROUPS
 
 
-def assert_encodable(one):
+def assert_encodable(tensor_map):
     """The rules of cuTensorMapEncodeTiled."""
-    assert all(0 < size <= 2**32 for size in one.dims)
-    assert all(stride % 16 == 0 and stride < 2**40 for stride in one.strides)
-    assert all(0 < side <= 256 for side in one.box)
-    assert one.box[0] % 16 == 0
-    assert one.box[0] <= (one.swizzle or 256)
+    assert all(0 < size <= 2**32 for size in tensor_map.dims)
+    assert all(stride % 16 == 0 and stride < 2**40 for stride in tensor_map.strides)
+    assert all(0 < side <= 256 for side in tensor_map.box)
+    assert tensor_map.box[0] % 16 == 0
+    assert tensor_map.box[0] <= (tensor_map.swizzle or 256)
 
 
 @settings(max_examples=200)
@@ -191,9 +192,9 @@ def test_every_legal_problem_gets_a_launch_that_fits(target, problem):
             assert launch.cluster <= 8
             assert launch.blocks % launch.cluster == 0
             assert layout_of(launch.params).size <= 32764
-            for one in leaves_of(launch.params):
-                if isinstance(one, TensorMap):
-                    assert_encodable(one)
+            for leaf in leaves_of(launch.params):
+                if isinstance(leaf, TensorMap):
+                    assert_encodable(leaf)
 
     # A 16-bit copy of the activations, partial sums or a slice of weights, and the groups' records.
     padded = sum(round_up(m, 8) * round_up(k, 128) for m, _, k in problem.shapes) * problem.batches

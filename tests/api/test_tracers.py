@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import hybrid_fp4 as fp4
-from hybrid_fp4 import gpumode
-from hybrid_fp4.dispatch import helper_kernels, runners
-from tests.api.test_torch_compile import assert_same, every_call, rows
+from hybrid_fp4.api import eager
+from hybrid_fp4.dispatch import helper_kernels
+from tests.support.api_calls import assert_same, every_call, rows
 from tests.support.layers import random_experts, random_linear, random_mlp, random_routing
 
 OPS = {"gemm", "quantize", "experts"}
@@ -99,20 +99,19 @@ def test_fake_tensors_launch_nothing_even_outside_their_mode(device, monkeypatch
     call, layers, given = every_call(device), Layers("fp4", device), inputs(device)
     wanted = [*call(given[0]), *layers(*given)]
     fakes = list(map(FakeTensorMode(allow_non_fake_inputs=True).from_tensor, given))
-    monkeypatch.delattr(runners, "_loaded")
+    monkeypatch.delattr(eager, "runner_for")
     monkeypatch.delattr(helper_kernels, "_run")
     results = [*call(fakes[0]), *layers(*fakes)]
     assert [(y.shape, y.dtype) for y in results] == [(y.shape, y.dtype) for y in wanted]
 
 
-def test_a_fake_call_leaves_nothing_behind_for_a_real_one(device, monkeypatch):
+def test_a_fake_call_leaves_nothing_behind_for_a_real_one(device, fresh_caches):
     def product():
         codes = torch.full((1, 128, 32), 0x22, dtype=torch.uint8, device=device).permute(1, 2, 0)
         scales = torch.full((32, 4, 1, 4, 1, 1), 0x38, dtype=torch.uint8, device=device)
         c = torch.full((128, 128, 1), torch.nan, dtype=torch.float16, device=device)
         return fp4.gpumode.gemm((codes, codes, None, None, scales, scales, c))
 
-    monkeypatch.setattr(gpumode, "_ones", {})
     with FakeTensorMode():
         assert product().shape == (128, 128, 1)
     assert (product() == 64).all()

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import hybrid_fp4 as fp4
 from hybrid_fp4.api import eager
 from hybrid_fp4.api.overlap import extent_of
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.tensor import tensors_of
 from hybrid_fp4.dispatch import helper_kernels
 from hybrid_fp4.gpumode import fast_path
@@ -339,7 +338,7 @@ def test_a_wrappers_values_are_checked_too():
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("place", [0, 1, 4, 5, 6])
-def test_a_gpumode_tuple_of_a_known_layout(device, wrapper, place, monkeypatch):
+def test_a_gpumode_tuple_of_a_known_layout(device, wrapper, place, monkeypatch, fresh_caches):
     def task():
         torch.manual_seed(0)
         sides = [fp4.quantize(torch.randn(128, 64).to(device), 1.0) for _ in range(2)]
@@ -348,7 +347,6 @@ def test_a_gpumode_tuple_of_a_known_layout(device, wrapper, place, monkeypatch):
         c = torch.zeros(1, 128, 128, dtype=torch.float16, device=device).permute(1, 2, 0)
         return [*codes, None, None, *atoms, c]
 
-    monkeypatch.setattr(fast_path, "_known", Memo(1000))
     wanted = fp4.gpumode.gemm(task())
     # To ask for a runner is the last step before a launch from addresses alone.
     monkeypatch.delattr(fast_path, "runner_for")

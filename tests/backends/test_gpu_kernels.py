@@ -8,7 +8,7 @@ from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
 from tests.support.busy import changed_results_of, large_cases
 from tests.support.gathered import gathered_and_copied
-from tests.support.helpers import assert_right, assert_rows_may_move
+from tests.support.gemm_checks import assert_right, assert_rows_may_move
 from tests.support.ragged import every_width_and_height, narrows
 
 pytestmark = pytest.mark.gpu

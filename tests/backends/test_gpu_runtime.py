@@ -14,7 +14,8 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of
 from hybrid_fp4.dispatch import helper_kernels
 from hybrid_fp4.dispatch.plan import choose
-from tests.support.helpers import assert_right, captured
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import captured
 
 EVERY_FORM = [
     "4x512x2048",

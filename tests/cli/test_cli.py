@@ -1,3 +1,5 @@
+"""What each command prints and writes, and how it fails."""
+
 import json
 from unittest.mock import Mock
 
@@ -213,9 +215,8 @@ def test_bench_on_the_gpu(tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_dispatcher_uses_what_tune_saved(monkeypatch, tmp_path, capsys, request):
+def test_the_dispatcher_uses_what_tune_saved(monkeypatch, tmp_path, capsys, fresh_caches):
     monkeypatch.setattr(tuning, "cache_directory", lambda: tmp_path)
-    request.addfinalizer(tuning.entries_for.cache_clear)
     assert cli.main(["tune", "--shape", "24x4096x2048", "--candidates", "2"]) == 0
     assert cli.main(["explain", "24x4096x2048"]) == 0
     assert "measured fastest on" in capsys.readouterr().out

@@ -11,21 +11,19 @@ from hybrid_fp4 import cli
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.cost_model import CONSTANTS
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES, Target
-from hybrid_fp4.dispatch import helper_kernels, heuristic, moe, plan, runners
+from hybrid_fp4.dispatch import helper_kernels, moe, plan, runners
 from hybrid_fp4.ptx_kernels.base import PtxKernel
 from hybrid_fp4.ptx_kernels.runtime import compiler, driver
 from hybrid_fp4.ptx_kernels.runtime.launch import Program, Source
-from tests.support.helpers import assert_right, run_python
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import run_python
 from tests.support.layers import HIDDEN, random_experts, random_routing
 
 
 @pytest.fixture
-def advice(monkeypatch):
-    """Runs two products with `auto` as if on a target, and returns the warnings."""
-    monkeypatch.setattr(runners, "_loaded", Memo(100))
-    monkeypatch.setattr(runners, "_warned", set())
+def advice(monkeypatch, fresh_caches):
+    """Runs two GEMMs with `auto` as if on a target, and returns the warnings."""
 
     def run(target):
         monkeypatch.setattr(runners, "target_of", lambda device: target)
@@ -50,13 +48,11 @@ def test_an_unsupported_gpu(advice):
     assert "Tesla T4 is sm_75: use a GPU of sm_80 or later" in message
 
 
-def test_no_nvrtc_and_no_triton(advice, no_triton, monkeypatch, request):
+def test_no_nvrtc_and_no_triton(advice, no_triton, monkeypatch):
     def absent():
         raise RuntimeError("no such library")
 
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", absent)
-    compiler.nvrtc_version.cache_clear()
-    request.addfinalizer(compiler.nvrtc_version.cache_clear)
     first, second = advice(ARCHITECTURES["sm_90"])
     assert "needs NVRTC: pip install" in first
     assert "needs Triton: pip install" in second
@@ -75,25 +71,22 @@ def test_an_old_driver(advice, no_triton, monkeypatch, nvrtc, has, words):
 @pytest.mark.parametrize(("tokens", "family"), [(24, "direct"), (256, "decode"), (4096, "sliced")])
 def test_what_stands_in_for_wgmma(tokens, family):
     problem = parse_shape(f"{tokens}x4096x14336", "bf16")
-    names = [one.kernel.name for one in plan.choices(problem, ARCHITECTURES["sm_90"], "auto")]
+    names = [choice.kernel.name for choice in plan.choices(problem, ARCHITECTURES["sm_90"], "auto")]
     families = [name.partition("_")[0] for name in names]
     assert families[:2] == ["wgmma", family]
     assert families.count("direct") == 1
 
 
-def test_the_lowest_estimate_wins_even_below_zero(monkeypatch, request):
+def test_the_lowest_estimate_wins_even_below_zero(monkeypatch, fresh_caches):
     """examples/perplexity.py makes every layer round in this way."""
     monkeypatch.setattr(CONSTANTS["sm_90"]["wgmma"], "fp8_prepass", -1e6)
-    request.addfinalizer(heuristic._leaders.cache_clear)
-    heuristic._leaders.cache_clear()
     chosen = fp4.explain("gemm", 1024, 576, 576, arch="sm_90", a_dtype=torch.half, allow_fp8=True)
     assert chosen.backend == "ptx"
     assert "fp8" in chosen.kernel
 
 
-def test_a_source_that_nvrtc_is_too_old_for_is_tried_once(monkeypatch):
+def test_a_source_that_nvrtc_is_too_old_for_is_tried_once(monkeypatch, fresh_caches):
     attempts, run_nvrtc = [], compiler._run_nvrtc
-    monkeypatch.setattr(compiler, "_refused", {})
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: (12, 6))
     monkeypatch.setattr(
         compiler, "_run_nvrtc", lambda *job: attempts.append(job) or run_nvrtc(*job)

@@ -9,12 +9,12 @@ import hybrid_fp4 as fp4
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.errors import ClusterTooLargeError
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import runners
 from hybrid_fp4.dispatch.plan import choose
 from hybrid_fp4.ptx_kernels.base import PtxKernel
-from tests.support.helpers import assert_right, captured
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import captured
 
 PROBLEM = parse_shape("40x1024x4096", "bf16")
 
@@ -29,7 +29,7 @@ def test_the_choice_keeps_to_the_largest_cluster(arch, limit, shape):
     assert kernel.program(parse_shape(shape), target).launches[-1].cluster <= limit
 
 
-def test_each_call_takes_the_best_kernel_that_fits(monkeypatch):
+def test_each_call_takes_the_best_kernel_that_fits(monkeypatch, fresh_caches):
     class Loaded:
         def __init__(self, kernel):
             self.cluster = kernel.cluster
@@ -41,7 +41,6 @@ def test_each_call_takes_the_best_kernel_that_fits(monkeypatch):
 
     monkeypatch.setattr(PtxKernel, "load", lambda kernel, *_: Loaded(kernel))
     monkeypatch.setattr(runners, "target_of", lambda _: ARCHITECTURES["sm_90"])
-    monkeypatch.setattr(runners, "_loaded", Memo(100))
     run, launched = runners.runner_for(PROBLEM, torch.device("cpu"), "auto"), []
     for limit in (8, 2, 1, 8):  # noqa: B007
         run.start([0])

@@ -1,3 +1,5 @@
+"""Which kernel a problem gets: forced back ends, tuning tables and the heuristic."""
+
 import dataclasses
 import importlib.metadata
 import json
@@ -12,8 +14,7 @@ import hybrid_fp4 as fp4
 from hybrid_fp4.bench import choices
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.dispatch import heuristic, plan, registry, runners, tuning
-from hybrid_fp4.triton_kernels import versions
+from hybrid_fp4.dispatch import plan, registry, runners, tuning
 from tests.support.helpers import ROOT
 
 HOPPER = ARCHITECTURES["sm_90"]
@@ -22,26 +23,19 @@ KEY = "gemm 128x4096x7168 fp4"
 
 
 @pytest.fixture
-def table_path(monkeypatch, tmp_path):
+def table_path(monkeypatch, tmp_path, fresh_caches):
     monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
-    tuning.entries_for.cache_clear()
-    yield tuning.user_table_path("Test Card")
-    tuning.entries_for.cache_clear()
+    return tuning.user_table_path("Test Card")
 
 
 @pytest.fixture
-def triton_installed(monkeypatch):
-    def forget():
-        versions.installed_release.cache_clear()
-        heuristic._leaders.cache_clear()
-
+def triton_installed(monkeypatch, fresh_caches):
     def pretend(version):
         found = [SimpleNamespace(version=version)]
         monkeypatch.setattr(importlib.metadata, "distributions", lambda name: found)
-        forget()
+        fresh_caches()
 
-    yield pretend
-    forget()
+    return pretend
 
 
 @pytest.mark.parametrize(
@@ -112,7 +106,7 @@ def test_forced_comes_before_the_table_and_the_table_before_the_heuristic(table_
 
 
 @pytest.fixture
-def change_families(monkeypatch):
+def change_families(monkeypatch, fresh_caches):
     """Replaces fields of a back end's families."""
 
     def change(backend, **fields):
@@ -121,12 +115,9 @@ def change_families(monkeypatch):
             for family in registry.FAMILIES
         ]
         monkeypatch.setattr(registry, "FAMILIES", families)
-        registry.kernels_by_name.cache_clear()
+        fresh_caches()
 
-    # Fills the one cache that would otherwise keep the changed families.
-    fp4.explain(*SHAPE, arch="sm_90")
-    yield change
-    registry.kernels_by_name.cache_clear()
+    return change
 
 
 def test_a_family_takes_over_only_where_it_suits(change_families, table_path):
@@ -166,7 +157,7 @@ def test_no_table_makes_a_kernel_round_without_permission(table_path):
     card = HOPPER._replace(name="Test Card")
     for shape in ("128x4096x7168", "127x4096x7168"):
         for backend in ("auto", *registry.GPU_BACKENDS):
-            kernels = [one.kernel for one in plan.choices(parse_shape(shape), card, backend)]
+            kernels = [choice.kernel for choice in plan.choices(parse_shape(shape), card, backend)]
             assert not any(kernel.rounds_to_fp8 for kernel in kernels)
     allowed = plan.choose(parse_shape("128x4096x7168")._replace(allow_fp8=True), card, "auto")
     assert allowed.kernel.rounds_to_fp8
@@ -203,7 +194,7 @@ def test_no_neighbour_is_estimated_to_lose_to_the_heuristic(table_path):
         return problem, chosen, chosen.kernel.estimate(problem, HOPPER)
 
     timed = map(choice, (16, 64, 128, 256, 512, 1024))
-    entries = {tuning.key_of(problem): {one.kernel.name: time} for problem, one, time in timed}
+    entries = {tuning.key_of(problem): {best.kernel.name: time} for problem, best, time in timed}
     tuning.update_table(table_path, "Test Card", entries)
     served = 0
     for m in range(9, 1100, 7):
@@ -281,8 +272,8 @@ def test_a_new_m_compiles_nothing_unless_the_tile_changes():
         if not any(kernel.declines(problem, HOPPER) for problem in problems):
             code = {
                 tuple(
-                    getattr(one, "source", None) or one.spec
-                    for one in kernel.program(p, HOPPER).launches
+                    getattr(launch, "source", None) or launch.spec
+                    for launch in kernel.program(p, HOPPER).launches
                 )
                 for p in problems
             }

@@ -1,4 +1,4 @@
-"""An MoE layer's first product may gather its own tokens, and must give the same rows."""
+"""An MoE layer's first GEMM may gather its own tokens, and must give the same rows."""
 
 import pytest
 import torch
@@ -14,7 +14,8 @@ from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import moe, plan
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from tests.support.gathered import gathered_and_copied, gathering_cases
-from tests.support.helpers import assert_right, captured
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import captured
 from tests.support.layers import random_experts, random_routing, random_weight
 
 HOPPER = ARCHITECTURES["sm_90"]

@@ -11,11 +11,10 @@ import hybrid_fp4 as fp4
 from hybrid_fp4 import cli
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.checking.samples import random_groups
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import plan, registry, runners, self_check, verdicts
 from hybrid_fp4.dispatch.self_check import CannotCheckError, Verdict
-from tests.support.helpers import assert_right
+from tests.support.gemm_checks import assert_right
 
 # Behaves as each kernel's name says.
 FAKE_CHILD = """
@@ -65,12 +64,10 @@ def test_a_child_that_cannot_start_blames_no_kernel(monkeypatch):
 
 
 @pytest.fixture
-def load_as_on(monkeypatch, tmp_path):
+def load_as_on(monkeypatch, tmp_path, fresh_caches):
     """Returns the back end that `auto` loads on an architecture, and its warnings."""
     monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    for name, empty in (("_loaded", Memo(100)), ("_warned", set()), ("_uncheckable", {})):
-        monkeypatch.setattr(runners, name, empty)
     kernels = [kernel for family in registry.FAMILIES for kernel in family.kernels]
     for kind in set(map(type, [*kernels, registry.REFERENCE])):
         monkeypatch.setattr(kind, "load", lambda kernel, *_: kernel.backend)
@@ -80,7 +77,7 @@ def load_as_on(monkeypatch, tmp_path):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             loaded = runners.runner_for(parse_shape("4x256x48"), torch.device("cpu"), backend)
-        return loaded, " ".join(str(one.message) for one in caught)
+        return loaded, " ".join(str(warning.message) for warning in caught)
 
     return load
 
@@ -117,20 +114,13 @@ def test_graph_capture_only_puts_off_the_check(load_as_on, monkeypatch):
 
 
 @pytest.fixture
-def new_process(monkeypatch, tmp_path):
+def new_process(monkeypatch, tmp_path, fresh_caches):
     """Treats this GPU as one that no PTX kernel has run on. Call it to forget all but the disk."""
     monkeypatch.setattr(verdicts, "is_required", lambda kernel, _: kernel.backend == "ptx")
     monkeypatch.setattr(verdicts, "cache_directory", lambda: tmp_path)
     if fp4.explain("gemm", 4, 256, 512).backend != "ptx":
         pytest.skip("this GPU has no PTX kernel")
-
-    def forget():
-        for memory in (verdicts._known, runners._loaded, runners._warned, runners._uncheckable):
-            memory.clear()
-
-    forget()
-    yield forget
-    forget()
+    return fresh_caches
 
 
 def run_auto(graph=None):
@@ -148,7 +138,8 @@ def run_auto(graph=None):
     backend = (
         type(getattr(runner, "preferred", runner)).__module__.split(".")[1].removesuffix("_kernels")
     )
-    return backend, [str(one.message) for one in caught if "hybrid_fp4" in str(one.message)]
+    messages = [str(warning.message) for warning in caught]
+    return backend, [message for message in messages if "hybrid_fp4" in message]
 
 
 @pytest.mark.gpu

@@ -12,7 +12,6 @@ import triton
 
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.locks import cache_once
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.reference.gemm import ReferenceKernel
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import runners, verdicts
@@ -87,18 +86,16 @@ def test_no_two_threads_parse_triton_sources_at_once(monkeypatch, tmp_path):
     assert set(crowds) == {1}
 
 
-def test_a_problem_is_loaded_once(count_calls, monkeypatch):
-    monkeypatch.setattr(runners, "_loaded", Memo(100))
+def test_a_problem_is_loaded_once(count_calls, fresh_caches):
     calls, problem = count_calls(ReferenceKernel, "load"), parse_shape("3x8x32")
     results = together(lambda _: runners.runner_for(problem, torch.device("cpu"), "auto"))
     assert len(calls) == len(set(results)) == 1
 
 
-def test_a_kernel_is_checked_once_for_all_its_problems(count_calls, monkeypatch):
+def test_a_kernel_is_checked_once_for_all_its_problems(count_calls, monkeypatch, fresh_caches):
     def check_kernels(names, device, timeout):
         return [Verdict(name, None) for name in names]
 
-    monkeypatch.setattr(runners, "_loaded", Memo(100))
     monkeypatch.setattr(runners, "target_of", lambda _: ARCHITECTURES["sm_100"])
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(Tcgen05Kernel, "load", lambda kernel, *_: kernel.name)
@@ -145,7 +142,7 @@ compiler._run_nvrtc, triton.compile = nvrtc, triton_compile
 
 x, w = torch.randn(40, 256).half().cuda(), fp4.quantize(torch.randn(128, 256)).to("cuda")
 results = together(lambda _: fp4.gemm(fp4.quantize(x), w, backend={gpu_backend.name!r}))
-assert all(torch.equal(one, results[0]) for one in results)
+assert all(torch.equal(result, results[0]) for result in results)
 assert 3 <= len(compiles) == len(set(compiles)), compiles
 print("once each")
 """

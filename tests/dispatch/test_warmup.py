@@ -12,7 +12,6 @@ from hybrid_fp4.api import moe as moe_api
 from hybrid_fp4.bench import tuner
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import helper_kernels, moe, plan, precompile, runners, tuning, verdicts
 from hybrid_fp4.dispatch.self_check import Verdict
@@ -43,15 +42,12 @@ def call_all(layers, tokens, device=CPU, dtype=torch.bfloat16):
 
 
 @pytest.fixture
-def pretend(monkeypatch, tmp_path):
+def pretend(monkeypatch, tmp_path, fresh_caches):
     """Takes the CPU for a card of some architecture. Gives the set of what is then compiled."""
     monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(runners, "_loaded", Memo(1000))
     monkeypatch.setattr(runners, "_load", lambda *_: (print, True))
     monkeypatch.setattr(precompile, "build_cases", lambda *_: None)
-    tuning.entries_for.cache_clear()
-    moe.should_gather.cache_clear()
 
     def on(arch):
         built, target = set(), ARCHITECTURES[arch]._replace(name="Test Card")
@@ -64,16 +60,16 @@ def pretend(monkeypatch, tmp_path):
         )
         return target, built
 
-    yield on
-    tuning.entries_for.cache_clear()
-    moe.should_gather.cache_clear()
+    return on
 
 
 def chosen_by_calls(layers, max_tokens, target):
     with runners.noting_problems() as problems:
         for tokens in range(1, max_tokens + 1):
             call_all(layers, tokens)
-    return {(plan.choose(one, target, "auto").kernel, one.with_m(1)) for one, _ in problems}
+    return {
+        (plan.choose(problem, target, "auto").kernel, problem.with_m(1)) for problem, _ in problems
+    }
 
 
 def test_every_call_finds_its_kernel_compiled_and_no_other_is(pretend, monkeypatch):
@@ -85,7 +81,7 @@ def test_every_call_finds_its_kernel_compiled_and_no_other_is(pretend, monkeypat
     layers, (target, built) = some_layers(), pretend("sm_90")
     monkeypatch.setattr(helper_kernels, "sort_picks", sort_picks)
     # By the estimates, layers this small would never gather.
-    monkeypatch.setattr(moe, "is_estimated_faster", lambda one, *_: one.shapes[0][0] > 64)
+    monkeypatch.setattr(moe, "is_estimated_faster", lambda problem, *_: problem.shapes[0][0] > 64)
     fp4.warmup(layers, 70, top_k=2, dtype=torch.bfloat16)
     assert built == chosen_by_calls(layers, 70, target)
     gates = {problem for _, problem in built if problem.form == "experts" and problem.dual}

@@ -6,12 +6,11 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
-from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels.direct.kernel import DirectKernel
 from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from tests.ptxsim import Device
-from tests.support.helpers import CODE_VALUES, assert_right, from_codes
+from tests.support.gemm_checks import assert_every_weight_is_exact, assert_right
 from tests.support.interpreter import run
 
 EVERY_INPUT = {"bias": True, "a_row_scales": True, "b_row_scales": True}
@@ -43,18 +42,6 @@ def test_products_are_right(arch, name):
     groups = case.operands()
     run(Device(), kernel, case.problem, ARCHITECTURES[arch], groups)
     assert_right(case.problem, groups)
-
-
-def assert_every_weight_is_exact(multiply, a_format, device="cpu"):
-    """Each code under each scale byte, since older GPUs convert and multiply in other ways."""
-    scale_bytes = torch.arange(256, dtype=torch.uint8)
-    b = from_codes(torch.arange(16).repeat(256, 2), scale_bytes[:, None], device=device)
-    problem = dense(16, 256, 32, a_format=a_format, out_format="fp32").problem
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[a_format]
-    out = torch.full((16, 256), 7777.0, device=device)
-    multiply(problem, [Operands(torch.eye(16, 32, dtype=dtype, device=device), b, out)])
-    wanted = torch.tensor(CODE_VALUES)[:, None] * scale_bytes.view(torch.float8_e4m3fn).float()
-    torch.testing.assert_close(out.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,15 @@ import pytest
 
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
-from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
-from tests.ptxsim import EARLY, LATE, Device, Rule
+from tests.ptxsim import EARLY, LATE
 from tests.support.gathered import gathered_and_copied, gathering
-from tests.support.helpers import assert_right
-from tests.support.interpreter import run, with_schedules
+from tests.support.gemm_checks import assert_right
+from tests.support.interpreter import SMALL_HOPPER, device_for, run, with_schedules
 from tests.support.ragged import PLAIN, every_width_and_height
 
-SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
 EVERYTHING = {"bias": True, "b_row_scales": True}
 CLAMPED = ClampedSwiGLU(0.7, 1.702, 1.0)
 
@@ -36,10 +34,7 @@ def check(kernel, case, schedule, sms=2):
     problem = case.problem._replace(allow_fp8=kernel.rounds_to_fp8)
     target, groups = SMALL_HOPPER._replace(sms=sms), case.operands()
     assert kernel.declines(problem, target) is None
-    # Past an edge the wgmma kernel reads whatever a stage holds, and discards the result. Fresh
-    # smem holds NaN here, so a result that was kept would show.
-    tolerated = [Rule.UNINITIALIZED] * isinstance(kernel, WgmmaKernel)
-    run(Device(schedule, tolerated), kernel, problem, target, groups)
+    run(device_for(kernel, schedule), kernel, problem, target, groups)
     assert_right(problem, groups, kernel.rounds_to_fp8)
 
 
@@ -121,7 +116,7 @@ def test_every_width_and_every_height(kernel, schedule):
 )
 def test_few_experts_get_the_lowest_tiles_that_add_no_wave(sms, heights):
     kernel, case = WgmmaKernel(TileConfig(128, 192)), experts(256, 8, ends=[256], **PLAIN)
-    device, (group,) = Device(LATE, [Rule.UNINITIALIZED]), case.operands()
+    device, (group,) = device_for(kernel), case.operands()
     run(device, kernel, case.problem, SMALL_HOPPER._replace(sms=sms), [group])
     assert_right(case.problem, [group])
     writer_of_row = device.writers_of(group.out).reshape(256, -1)[:, 0]
@@ -147,5 +142,5 @@ _GATHERS = [
 def test_tokens_are_gathered(kernel, case, schedule):
     case = gathering(case, kernel)
     gathered, copied = gathered_and_copied(case)
-    run(Device(schedule, [Rule.UNINITIALIZED]), kernel, case.problem, SMALL_HOPPER, [gathered])
+    run(device_for(kernel, schedule), kernel, case.problem, SMALL_HOPPER, [gathered])
     assert_right(case.problem, [copied], kernel.rounds_to_fp8)

@@ -1,15 +1,19 @@
 """Each test plants one fault in the shipped PTX, and the interpreter must catch it."""
 
 import itertools
-import re
 
 import pytest
 
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.ptx_kernels.wgmma.kernel import WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
-from tests.interpreted.test_hopper import SMALL_HOPPER
-from tests.interpreted.test_tcgen05 import (
+from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled
+from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
+from tests.support.gathered import gathered_and_copied
+from tests.support.gemm_checks import assert_right
+from tests.support.interpreter import SMALL_HOPPER, run, unedited
+from tests.support.ptx_edits import alter, drop, substitute
+from tests.support.tcgen05_cases import (
     PAIR,
     SINGLE,
     SPLIT,
@@ -18,42 +22,8 @@ from tests.interpreted.test_tcgen05 import (
     every_configuration,
     small_target,
 )
-from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled
-from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
-from tests.support.gathered import gathered_and_copied
-from tests.support.helpers import assert_right
-from tests.support.interpreter import run, unedited
 
 WRONG_NUMBERS = "wrong numbers"
-
-
-def substitute(pattern, replacement, entry=r"\w+_gemm"):
-    def edit(ptx):
-        if not re.search(rf"\.entry {entry}\(", ptx):
-            return ptx
-        mutant, count = re.subn(pattern, replacement, ptx)
-        if not count:
-            raise LookupError(f"nothing matches {pattern}")
-        return mutant
-
-    return edit
-
-
-def drop(opcode):
-    return substitute(rf"{re.escape(opcode)}[^;]*;", "")
-
-
-def alter(opcode, position, operation, amount):
-    """Passes one register operand of every such instruction through `operation` first."""
-
-    def rewrite(match):
-        register = list(re.finditer(r"%\w+", match[0]))[position]
-        before, after = match[0][: register.start()], match[0][register.end() :]
-        kind = operation.split(".")[1]
-        change = f".reg .{kind} %mutant; {operation} %mutant, {register[0]}, {amount};"
-        return f"{{ {change} {before}%mutant{after} }}"
-
-    return substitute(rf"{re.escape(opcode)}[^;]*;", rewrite)
 
 
 def skip_waits(kernel, role):
@@ -281,7 +251,7 @@ def test_mutant_is_caught(name):
 
 
 def one_for_each_kernel():
-    """Faults that end a run early, in binaries that other tests have compiled."""
+    """These faults end a run early, so each costs little more than its compilation."""
     names = itertools.cycle(["no fence after", "odd scale column", "no wait for the launch before"])
     cases = dict(every_configuration())
     return [

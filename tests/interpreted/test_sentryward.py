@@ -18,9 +18,9 @@ from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.structs import TensorMap, Words, layout_of, leaves_of
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import Tcgen05Kernel
 from hybrid_fp4.ptx_kernels.tcgen05.tile import TileConfig
-from tests.interpreted.test_planted_faults import alter
-from tests.interpreted.test_tcgen05 import SINGLE, small_target
 from tests.support.interpreter import unedited
+from tests.support.ptx_edits import alter
+from tests.support.tcgen05_cases import SINGLE, small_target
 
 # `scripts/test` fails without it, so only a bare run of pytest can skip these tests.
 sentryward = pytest.importorskip("sentryward")

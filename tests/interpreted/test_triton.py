@@ -16,7 +16,7 @@ from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
 from hybrid_fp4.triton_kernels.scaled import kernel as scaled
 from hybrid_fp4.triton_kernels.versions import can_use_tma
-from tests.support.helpers import assert_right
+from tests.support.gemm_checks import assert_right
 from tests.support.interpreter import device_for, run, with_schedules
 
 B200 = ARCHITECTURES["sm_100"]

@@ -8,7 +8,7 @@ from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
-from tests.support.helpers import assert_right
+from tests.support.gemm_checks import assert_right
 from tests.support.interpreter import device_for, run
 
 EVERYTHING = {"bias": True, "b_row_scales": True}

@@ -15,7 +15,7 @@ from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime import driver
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
-from tests.interpreted.test_direct import assert_every_weight_is_exact
+from tests.support.gemm_checks import assert_every_weight_is_exact
 from tests.support.helpers import assert_same_bits, awkward_floats
 
 pytestmark = pytest.mark.gpu

@@ -49,7 +49,7 @@ def test_a_tensor_map_is_encoded_once_for_each_address_and_tiling(monkeypatch):
     calls = []
 
     def encode(kind, rank, base, dims, strides, box, steps, interleave, swizzle, *others):
-        lists = (tuple(map(int, one)) for one in (dims, strides, box, steps))
+        lists = (tuple(map(int, sizes)) for sizes in (dims, strides, box, steps))
         calls.append((rank, base, *lists, swizzle))
         return 0, driver.cuda.CUtensorMap()
 

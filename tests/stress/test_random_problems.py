@@ -9,7 +9,8 @@ from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.problem import A_FORMATS, Problem
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.dispatch import registry
-from tests.support.helpers import GATES, Backend
+from tests.support.gemm_checks import Backend
+from tests.support.helpers import GATES
 
 FAMILIES, PROBLEMS_EACH = 32, 64
 

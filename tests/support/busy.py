@@ -12,7 +12,8 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.checking.cases import cases_for
 from tests.support.gathered import gathered_and_copied, gathering_cases
-from tests.support.helpers import assert_right, captured
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import captured
 
 _CALLS_PER_GRAPH = 20
 # Multiples of every tile and every block of K, so that a larger case needs no other binary.

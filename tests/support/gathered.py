@@ -1,4 +1,4 @@
-"""Products that gather their tokens, as the first of an MoE layer does."""
+"""GEMMs that gather their tokens, as the first of an MoE layer does."""
 
 import torch
 

@@ -4,14 +4,22 @@ import itertools
 
 import pytest
 import torch
-import triton
 
 from hybrid_fp4.core.launch_args import call_words
+from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from hybrid_fp4.ptx_kernels.runtime.packing import Packer
+from hybrid_fp4.triton_kernels.versions import installed_release
 from tests.ptxsim import EARLY, LATE, Device, Rule, shuffled
 from tests.ptxsim.tensor_map import TiledMap
+
+SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
+
+# Past an edge these families read whatever a stage holds, and discard the result. Fresh shared
+# memory holds NaN in the interpreter, so a result that was kept would show.
+_FAMILIES_THAT_READ_PAST_EDGES = {"wgmma"}
 
 
 def with_schedules(pairs):
@@ -24,17 +32,17 @@ def with_schedules(pairs):
 
 
 def device_for(kernel, schedule=LATE):
-    """For an sm_100 kernel. Only Triton's get a rule relaxed."""
-    if kernel.backend == "ptx":
-        return Device(schedule)
-    # Triton orders its tcgen05 work by barriers alone, and emits neither of the ISA's fences.
-    tolerated = [Rule.THREAD_FENCE]
-    if not kernel.name.startswith("scaled") and tuple(
-        map(int, triton.__version__.split(".")[:2])
-    ) < (3, 9):
-        # After a loop of no steps, 3.6 loads the fresh accumulator and then selects zeros. Fresh
-        # memory holds NaN here, so a value that was kept would show.
+    """An interpreted GPU that tolerates only what this kernel's family is known to do."""
+    family, tolerated = registry.family_of(kernel).name, []
+    if family in _FAMILIES_THAT_READ_PAST_EDGES:
         tolerated.append(Rule.UNINITIALIZED)
+    if kernel.backend == "triton":
+        # Triton orders its tcgen05 work by barriers alone, and emits neither of the ISA's fences.
+        tolerated.append(Rule.THREAD_FENCE)
+        if family != "scaled" and installed_release() < (3, 9):
+            # After a loop of no steps, 3.6 loads the fresh accumulator and then selects zeros.
+            # Fresh memory holds NaN here, so a value that was kept would show.
+            tolerated.append(Rule.UNINITIALIZED)
     return Device(schedule, tolerated)
 
 
