@@ -19,7 +19,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="compile and interpret every kernel, rather than a sample of each family",
+    )
+
+
+def _needs_full(item):
+    return item.get_closest_marker("full_only") and not item.get_closest_marker("gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=list(filter(_needs_full, items)))
+        items[:] = [item for item in items if not _needs_full(item)]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

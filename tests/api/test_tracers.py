@@ -105,13 +105,14 @@ def test_fake_tensors_launch_nothing_even_outside_their_mode(device, monkeypatch
     assert [(y.shape, y.dtype) for y in results] == [(y.shape, y.dtype) for y in wanted]
 
 
-def test_a_fake_call_leaves_nothing_behind_for_a_real_one(device, fresh_caches):
+def test_a_fake_call_leaves_nothing_behind_for_a_real_one(device, monkeypatch):
     def product():
         codes = torch.full((1, 128, 32), 0x22, dtype=torch.uint8, device=device).permute(1, 2, 0)
         scales = torch.full((32, 4, 1, 4, 1, 1), 0x38, dtype=torch.uint8, device=device)
         c = torch.full((128, 128, 1), torch.nan, dtype=torch.float16, device=device)
         return fp4.gpumode.gemm((codes, codes, None, None, scales, scales, c))
 
+    monkeypatch.setattr(fp4.gpumode, "_ones", {})
     with FakeTensorMode():
         assert product().shape == (128, 128, 1)
     assert (product() == 64).all()

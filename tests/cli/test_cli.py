@@ -13,6 +13,7 @@ from hybrid_fp4.bench.report import Report
 from hybrid_fp4.bench.suites import SUITES, parse_shape
 from hybrid_fp4.bench.workload import Workload
 from hybrid_fp4.cli import machine
+from hybrid_fp4.core.checking.cases import cases_for
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import compile, registry, tuning
 
@@ -172,7 +173,9 @@ def test_explain_without_a_gpu_covers_every_architecture(no_gpu, capsys):
     ]
 
 
-def test_compile_writes_ptx_for_both_back_ends(monkeypatch, tmp_path):
+@pytest.mark.parametrize("cases", [1, pytest.param(None, id="all", marks=pytest.mark.full_only)])
+def test_compile_writes_ptx_for_both_back_ends(monkeypatch, tmp_path, cases):
+    monkeypatch.setattr(compile, "cases_for", lambda *job: list(cases_for(*job))[:cases])
     large, hopper = parse_shape("4096x4096x4096"), ARCHITECTURES["sm_90"]
     kernels = [registry.candidates(name, large, hopper)[0] for name in registry.GPU_BACKENDS]
     monkeypatch.setattr(registry, "gpu_kernels", lambda _: kernels)

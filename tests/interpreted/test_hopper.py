@@ -52,6 +52,7 @@ def with_fp8(case):
 _TILES_AND_CASES = list(with_cases_in_turn([*map(WgmmaKernel, TILES), *direct.KERNELS]))
 
 
+@pytest.mark.full_only
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(_TILES_AND_CASES))
 def test_every_tile(kernel, case, schedule):
     check(kernel, case, schedule)

@@ -45,6 +45,7 @@ def check(kernel, case, schedule=LATE, target=None):
     return groups
 
 
+@pytest.mark.full_only
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(every_configuration()))
 def test_every_configuration(kernel, case, schedule):
     check(kernel, case, schedule)

@@ -68,6 +68,7 @@ def check(kernel, case, schedule):
     assert ("kind::mxf4nvf4" in ptx) != dequantizes(kernel)
 
 
+@pytest.mark.full_only
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(every_configuration()))
 def test_every_configuration(kernel, case, schedule):
     check(kernel, case, schedule)

@@ -1,4 +1,4 @@
-"""Every PTX configuration builds for each of its targets, with the MMA that is meant, no spills."""
+"""The PTX kernels build for each of their targets, with the intended MMA and with no spills."""
 
 import re
 
@@ -10,14 +10,16 @@ from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.examples import example_programs
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from tests.support.gathered import gathering_cases
+from tests.support.sample import sampled_builds, with_twins_left_to_full
 
+# By the first word of a kernel's name.
 MMA_OF_FAMILY = {
     "direct": r"mma\.sync",
     "mma": r"mma\.sync",
     "wgmma": r"wgmma\.mma_async",
     "tcgen05": r"tcgen05\.mma\S*kind::mxf4nvf4",
 }
-SAMPLE_STEP = 11
+_STEP_AWAY_FROM_HOME = 11
 
 
 def sources_of(kernel, case, target):
@@ -36,18 +38,17 @@ def distinct_builds(family, target):
     return list(builds.values())
 
 
-def builds():
-    """All on the architecture that a family was written for, and a sample on each of the rest."""
+def every_build():
+    """All on the architecture that a family was written for, and some on each of the rest."""
     for family in (family for family in registry.FAMILIES if family.backend == "ptx"):
         home = min(family.run_on or family.capabilities)
         targets = [t for t in ARCHITECTURES.values() if t.capability in family.capabilities]
         for turn, target in enumerate(targets):
             every = distinct_builds(family, target)
-            yield from every if target.capability == home else every[turn::SAMPLE_STEP]
+            yield from every if target.capability == home else every[turn::_STEP_AWAY_FROM_HOME]
 
 
-@pytest.mark.parametrize(("kernel", "sources", "target"), list(builds()))
-def test_builds(kernel, sources, target):
+def assert_builds_cleanly(kernel, sources, target):
     for source in sources:
         ptx, log, cubin = compile_source(source, target.capability)
         assert " 0 bytes stack frame, 0 bytes spill stores" in log
@@ -55,13 +56,25 @@ def test_builds(kernel, sources, target):
         # Such as C7510, serialized wgmma, or C7508, an ignored register budget.
         assert not re.search(r"warning|\(C75\d\d\)", log), log
         if source.entry.endswith("_gemm"):
-            product = ptx
-    assert re.search(MMA_OF_FAMILY[kernel.name.split("_")[0]], product)
+            gemm = ptx
+    assert re.search(MMA_OF_FAMILY[kernel.name.split("_")[0]], gemm)
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES.values(), ids=ARCHITECTURES)
+@pytest.mark.parametrize("build", sampled_builds("ptx"), ids=str)
+def test_the_sample_builds(build):
+    assert_builds_cleanly(build.kernel, sources_of(*build), build.target)
+
+
+@pytest.mark.full_only
+@pytest.mark.parametrize(("kernel", "sources", "target"), list(every_build()))
+def test_builds(kernel, sources, target):
+    assert_builds_cleanly(kernel, sources, target)
+
+
+@pytest.mark.parametrize("target", with_twins_left_to_full(ARCHITECTURES.values()))
 def test_the_quantizer_and_the_routing_kernels_build(target):
-    for source in {one.source for program in example_programs(target) for one in program.launches}:
+    programs = example_programs(target)
+    for source in {launch.source for program in programs for launch in program.launches}:
         ptx, log, cubin = compile_source(source, target.capability)
         assert " 0 bytes stack frame, 0 bytes spill stores" in log
         assert b"__cuda_syscall" not in cubin

@@ -1,4 +1,4 @@
-"""A sample of every PTX family builds. `scripts/test` also runs this with CUDA 12.9's packages."""
+"""A few kernels of each PTX family build. `scripts/test` runs this with CUDA 12.9 too."""
 
 import pytest
 from cuda import bindings
@@ -31,12 +31,13 @@ def test_nvrtc_is_of_the_same_cuda_as_the_bindings():
 
 
 @pytest.mark.parametrize(("kernel", "problem", "target"), list(samples()))
-def test_a_product(kernel, problem, target):
+def test_a_gemm(kernel, problem, target):
     assert all(binary.cubin.startswith(b"\x7fELF") for binary in kernel.build(problem, target))
 
 
 def test_the_quantizer_and_the_routing():
     target = ARCHITECTURES["sm_90"]
-    by_file = {one.launches[0].source.file: one for one in example_programs(target)}
+    by_file = {program.launches[0].source.file: program for program in example_programs(target)}
     for program in by_file.values():
-        assert all(one.cubin.startswith(b"\x7fELF") for one in build_program(program, target))
+        binaries = build_program(program, target)
+        assert all(binary.cubin.startswith(b"\x7fELF") for binary in binaries)

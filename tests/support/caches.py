@@ -6,7 +6,7 @@ Compiled and loaded binaries stay, since they depend on nothing that a test patc
 import importlib
 import pkgutil
 
-from hybrid_fp4 import dispatch, gpumode
+from hybrid_fp4 import dispatch
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.dispatch import runners, verdicts
 from hybrid_fp4.gpumode import fast_path
@@ -34,7 +34,6 @@ _CLEARERS = [
     compiler.nvrtc_version.cache_clear,
     # Plain dicts and sets must be named, since they look just like constant tables.
     compiler._refused.clear,
-    gpumode._ones.clear,
     runners._uncheckable.clear,
     runners._warned.clear,
     verdicts._known.clear,

@@ -15,6 +15,7 @@ from hybrid_fp4.triton_kernels.versions import installed_release
 from tests.ptxsim import EARLY, LATE, Device, Rule, shuffled
 from tests.ptxsim.tensor_map import TiledMap
 
+SCHEDULES = LATE, shuffled(1), EARLY, shuffled(2)
 SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
 
 # Past an edge these families read whatever a stage holds, and discard the result. Fresh shared
@@ -24,7 +25,7 @@ _FAMILIES_THAT_READ_PAST_EDGES = {"wgmma"}
 
 def with_schedules(pairs):
     """Test parameters: each kernel and case, with the next schedule in turn."""
-    schedules = itertools.cycle([LATE, shuffled(1), EARLY, shuffled(2)])
+    schedules = itertools.cycle(SCHEDULES)
     return [
         pytest.param(kernel, case, schedule, id=f"{kernel.name}-{case}-{schedule}")
         for (kernel, case), schedule in zip(pairs, schedules, strict=False)

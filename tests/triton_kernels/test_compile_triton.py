@@ -1,4 +1,4 @@
-"""Every Triton configuration builds for each kind of target, with the MMA that is meant."""
+"""The Triton kernels build for each kind of target, with the intended MMA."""
 
 import re
 
@@ -11,20 +11,14 @@ from hybrid_fp4.dispatch.plan import choose
 from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
 from hybrid_fp4.triton_kernels.scaled import kernel as scaled
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
-from hybrid_fp4.triton_kernels.versions import can_use_tma, installed_release
+from hybrid_fp4.triton_kernels.versions import can_use_tma
+from tests.support.sample import TWINS, sampled_builds, targets_of, with_twins_left_to_full
 
 KERNELS = dequantize.KERNELS + scaled.KERNELS
-# Triton 3.6 brings a ptxas that does not know sm_110.
-TARGETS = {
-    arch: target
-    for arch, target in ARCHITECTURES.items()
-    if arch != "sm_110" or installed_release() >= (3, 7)
-}
-# These get the code of sm_86, sm_100 and sm_120, so a sample of the kernels will do.
-TWINS = (89, 103, 110, 121)
+TARGETS = {target.arch: target for target in targets_of(dequantize.FAMILY)}
 
 
-def builds():
+def every_build():
     """The cases rotate, so that each meets every kernel family and every target."""
     for shift, target in enumerate(TARGETS.values()):
         for index, kernel in list(enumerate(KERNELS))[:: 4 if target.capability in TWINS else 1]:
@@ -49,35 +43,49 @@ def assert_loads(binary, target):
     assert b"__cuda_syscall" not in binary.cubin
 
 
-@pytest.mark.parametrize(("kernel", "problem", "target"), list(builds()))
-def test_product(kernel, problem, target):
+def assert_builds(kernel, problem, target):
     launches = kernel.program(problem, target).launches
-    (launch,) = (one for one in launches if "gemm" in one.function.__name__)
-    product = launch.build(target.capability)
-    assert re.search(wanted_mma(kernel, target), product.ptx)
-    assert_loads(product, target)
+    # Each slice has a launch of its own, but they all run one binary.
+    (gemm,) = {
+        launch.build(target.capability) for launch in launches if "gemm" in launch.function.__name__
+    }
+    if kernel in sliced.KERNELS:
+        assert has_fp8_mma(gemm) == kernel.rounds_to_fp8
+        assert ("cp.async.bulk.tensor" in gemm.ptx) == can_use_tma(target)
+    else:
+        assert re.search(wanted_mma(kernel, target), gemm.ptx)
+    assert_loads(gemm, target)
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-def test_the_launches_around_a_product(target):
+@pytest.mark.parametrize("build", sampled_builds("triton"), ids=str)
+def test_the_sample_builds(build):
+    assert_builds(build.kernel, build.case.problem, build.target)
+
+
+@pytest.mark.full_only
+@pytest.mark.parametrize(("kernel", "problem", "target"), list(every_build()))
+def test_gemm(kernel, problem, target):
+    assert_builds(kernel, problem, target)
+
+
+@pytest.mark.parametrize("target", with_twins_left_to_full(TARGETS.values()))
+def test_the_launches_around_a_gemm(target):
     problem = parse_shape("[3,70]x80x352", "bf16" if target.has_fp4_cores else "fp4")
     kernel = next(kernel for kernel in KERNELS if kernel.split_k > 1)
     names = [binary.name.split("-")[0] for binary in kernel.build(problem, target)]
     assert names == ["upload", "expand", "dequantize_gemm", "add_partials"]
 
 
+@pytest.mark.full_only
 @pytest.mark.parametrize("turn", range(len(TARGETS)), ids=TARGETS)
-def test_sliced_product(turn):
+def test_sliced_gemm(turn):
     """The large exact tile, and one of the others in turn."""
     target = list(TARGETS.values())[turn]
     shape = ("4096x4096x4096", "dual_gemm 4096x4096x4096", "4096x512x4112 E=8")[turn % 3]
     problem = parse_shape(shape, "bf16")._replace(allow_fp8=True)
     first, *others = (kernel for kernel in sliced.KERNELS if not kernel.declines(problem, target))
     for kernel in [first] * (target.capability not in TWINS) + [others[turn % len(others)]]:
-        product = kernel.program(problem, target).launches[-1].build(target.capability)
-        assert has_fp8_mma(product) == kernel.rounds_to_fp8
-        assert ("cp.async.bulk.tensor" in product.ptx) == can_use_tma(target)
-        assert_loads(product, target)
+        assert_builds(kernel, problem, target)
 
 
 def has_fp8_mma(binary):
@@ -107,8 +115,8 @@ def test_slices_bound_the_scratch_memory(kernel, shape):
 @pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
 def test_the_self_check_runs_the_main_loops_of_real_shapes(arch):
     def main_loop(kernel, problem):
-        product = kernel.program(problem, target).launches[0]
-        return tuple(descriptor is None for descriptor in product.descriptors)
+        gemm = kernel.program(problem, target).launches[0]
+        return tuple(descriptor is None for descriptor in gemm.descriptors)
 
     target = ARCHITECTURES[arch]
     shapes = "64x768x2048", "dual_gemm 64x768x2048", "grouped_dual_gemm 64x768x2048 E=8"
