@@ -16,6 +16,7 @@ from tests.support.sample import sampled_builds, with_twins_left_to_full
 MMA_OF_FAMILY = {
     "direct": r"mma\.sync",
     "mma": r"mma\.sync",
+    "ring": r"mma\.sync",
     "wgmma": r"wgmma\.mma_async",
     "tcgen05": r"tcgen05\.mma\S*kind::mxf4nvf4",
 }
