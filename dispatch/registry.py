@@ -12,7 +12,8 @@ from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.ring import kernel as ring
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
-from hybrid_fp4.triton_kernels import kernels as triton_kernels
+from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
+from hybrid_fp4.triton_kernels.scaled import kernel as scaled
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
 
 FAMILIES: tuple[Family, ...] = (
@@ -20,7 +21,8 @@ FAMILIES: tuple[Family, ...] = (
     direct.FAMILY,
     ring.FAMILY,
     tcgen05.FAMILY,
-    *triton_kernels.FAMILIES,
+    dequantize.FAMILY,
+    scaled.FAMILY,
     sliced.FAMILY,
 )
 REFERENCE = ReferenceKernel()

@@ -12,7 +12,6 @@ import triton
 
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.locks import cache_once
-from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.reference.gemm import ReferenceKernel
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import runners, verdicts
@@ -20,9 +19,9 @@ from hybrid_fp4.dispatch.self_check import Verdict
 from hybrid_fp4.ptx_kernels.runtime import compiler
 from hybrid_fp4.ptx_kernels.runtime.launch import Source
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import Tcgen05Kernel
-from hybrid_fp4.triton_kernels import record
-from hybrid_fp4.triton_kernels.launch import Launch
-from hybrid_fp4.triton_kernels.spec import Spec
+from hybrid_fp4.triton_kernels import arguments
+from hybrid_fp4.triton_kernels.constexprs import Spec
+from hybrid_fp4.triton_kernels.runtime import Launch
 from tests.support.helpers import run_python
 
 THREADS = 6
@@ -66,7 +65,7 @@ def test_nvrtc_compiles_each_source_once(count_calls):
 
 def test_triton_compiles_each_launch_once(count_calls):
     calls = count_calls(triton, "compile")
-    launch = Launch(record.upload, 1, (0,) * 5, Spec(), warps=1)
+    launch = Launch(arguments.upload, 1, (0,) * 5, Spec(), warps=1)
     results = together(lambda _: launch.compile(90))
     assert len(calls) == len(set(map(id, results))) == 1
 
@@ -83,22 +82,20 @@ def test_no_two_threads_parse_triton_sources_at_once(monkeypatch, tmp_path):
         return parse(*arguments, **options)
 
     monkeypatch.setattr(ast, "parse", watched)
-    together(lambda index: Launch(record.upload, 1, (0,) * (6 + index), Spec(), 1).compile(90))
+    together(lambda index: Launch(arguments.upload, 1, (0,) * (6 + index), Spec(), 1).compile(90))
     assert set(crowds) == {1}
 
 
-def test_a_problem_is_loaded_once(count_calls, monkeypatch):
-    monkeypatch.setattr(runners, "_loaded", Memo(100))
+def test_a_problem_is_loaded_once(count_calls, fresh_caches):
     calls, problem = count_calls(ReferenceKernel, "load"), parse_shape("3x8x32")
     results = together(lambda _: runners.runner_for(problem, torch.device("cpu"), "auto"))
     assert len(calls) == len(set(results)) == 1
 
 
-def test_a_kernel_is_checked_once_for_all_its_problems(count_calls, monkeypatch):
+def test_a_kernel_is_checked_once_for_all_its_problems(count_calls, monkeypatch, fresh_caches):
     def check_kernels(names, device, timeout):
         return [Verdict(name, None) for name in names]
 
-    monkeypatch.setattr(runners, "_loaded", Memo(100))
     monkeypatch.setattr(runners, "target_of", lambda _: ARCHITECTURES["sm_100"])
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(Tcgen05Kernel, "load", lambda kernel, *_: kernel.name)
@@ -145,7 +142,7 @@ compiler._run_nvrtc, triton.compile = nvrtc, triton_compile
 
 x, w = torch.randn(40, 256).half().cuda(), fp4.quantize(torch.randn(128, 256)).to("cuda")
 results = together(lambda _: fp4.gemm(fp4.quantize(x), w, backend={gpu_backend.name!r}))
-assert all(torch.equal(one, results[0]) for one in results)
+assert all(torch.equal(result, results[0]) for result in results)
 assert 3 <= len(compiles) == len(set(compiles)), compiles
 print("once each")
 """
