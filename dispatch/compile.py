@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tqdm import tqdm
 
-from hybrid_fp4.core.checking.cases import cases_for
+from hybrid_fp4.core.checking.cases import all_cases
 from hybrid_fp4.core.kernel import Binary, Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
@@ -28,5 +28,5 @@ def build_all(
 
 def build_cases(kernels: Sequence[Kernel], target: Target) -> list[tuple[Kernel, Binary]]:
     """For the problems that the self-check runs."""
-    work = [(kernel, case.problem) for kernel in kernels for case in cases_for(kernel, target)]
+    work = [(kernel, case.problem) for kernel in kernels for case in all_cases(kernel, target)]
     return build_all(work, target)

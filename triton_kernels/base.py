@@ -50,13 +50,13 @@ class TritonKernel(ABC):
 
     def build(self, problem: Problem, target: Target) -> list[Binary]:
         launches = self.program(problem, target).launches
-        return list(dict.fromkeys(launch.build(target.capability) for launch in launches))
+        return list(dict.fromkeys(launch.build(target.real.capability) for launch in launches))
 
     def load(self, problem: Problem, target: Target, device: torch.device) -> Runner:
         program = self.program(problem, target)
         from hybrid_fp4.triton_kernels.runtime import LoadedProgram
 
-        return LoadedProgram(program, target.capability, device)
+        return LoadedProgram(program, target.real.capability, device)
 
     def _spec(self, problem: Problem, weight_rows: int, block_k: int) -> Spec:
         _, all_n, all_k = zip(*problem.shapes, strict=True)

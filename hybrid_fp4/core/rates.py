@@ -66,7 +66,7 @@ class Rates(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def rates_of(target: Target) -> Rates:
     """A stand-in has its own rates. An architecture that is not listed gets Hopper's."""
-    card = _CARDS.get((target.stand_in or target).capability, _HOPPER)
+    card = _CARDS.get(target.real.capability, _HOPPER)
     half, fp8, fp4 = card.flops
     # An FP8 MMA spans twice the K of a 16-bit one, and an FP4 MMA four times.
     speeds = {"fp16": half, "bf16": half, "e4m3": fp8 / 2, "fp4": fp4 / 4}

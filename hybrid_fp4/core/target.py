@@ -26,9 +26,14 @@ class Target(NamedTuple):
     stand_in: "Target | None" = None
     """The real GPU, where it runs this architecture's kernels in its place."""
 
+    @property
+    def real(self) -> "Target":
+        """The GPU that the kernels are compiled for and run on."""
+        return self.stand_in or self
+
     def carveout_for(self, smem_bytes: int) -> int:
         """The percentage of an SM's most shared memory that holds these bytes."""
-        return ceil_div(100 * smem_bytes, (self.stand_in or self).smem_bytes + RESERVED_SMEM_BYTES)
+        return ceil_div(100 * smem_bytes, self.real.smem_bytes + RESERVED_SMEM_BYTES)
 
     @property
     def most_carveout(self) -> int:

@@ -2,13 +2,18 @@
 
 import pytest
 
-from hybrid_fp4.core.checking.cases import cases_for, dense, experts, find_fault, run_case
+from hybrid_fp4.core.checking.cases import (
+    cases_for,
+    dense,
+    experts,
+    find_fault,
+    run_case,
+)
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.sliced import kernel as sliced
 from tests.support.busy import changed_results_of, large_cases
-from tests.support.gathered import gathered_and_copied
-from tests.support.gemm_checks import assert_right, assert_rows_may_move
+from tests.support.gemm_checks import assert_rows_may_move
 from tests.support.ragged import every_width_and_height, narrows
 
 pytestmark = pytest.mark.gpu
@@ -30,12 +35,7 @@ def test_every_width_and_every_height(kernel):
     device = default_device()
     for case, sms in every_width_and_height(kernel):
         target = TARGET._replace(sms=sms)
-        if case.problem.a_gathered:
-            gathered, copied = gathered_and_copied(case, device)
-            kernel.load(case.problem, target, device)([gathered])
-            assert_right(case.problem, [copied], kernel.rounds_to_fp8)
-        else:
-            assert run_case(kernel, case, target, device) is None
+        assert run_case(kernel, case, target, device) is None
 
 
 @pytest.mark.parametrize("kernel", sliced.KERNELS, ids=lambda kernel: kernel.name)

@@ -13,7 +13,7 @@ from hybrid_fp4.bench.report import Report
 from hybrid_fp4.bench.suites import SUITES, parse_shape
 from hybrid_fp4.bench.workload import Workload
 from hybrid_fp4.cli import machine
-from hybrid_fp4.core.checking.cases import cases_for
+from hybrid_fp4.core.checking.cases import all_cases
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import compile, registry, tuning
 
@@ -102,7 +102,7 @@ def test_explain_names_a_card_with_no_table(capsys):
 
 
 def test_a_bench_that_fails_keeps_its_finished_suites(monkeypatch, capsys, tmp_path):
-    def measure_on_gpu(job, _):
+    def measure_on_gpu(job, *_):
         if job.problem == parse_shape(SUITES["dual"][1]):
             raise measure.WrongResultError("a wrong number")
         return Row(job.suite, str(job.problem), 0, {"auto": 1, "cuBLAS": 2})
@@ -175,7 +175,7 @@ def test_explain_without_a_gpu_covers_every_architecture(no_gpu, capsys):
 
 @pytest.mark.parametrize("cases", [1, pytest.param(None, id="all", marks=pytest.mark.full_only)])
 def test_compile_writes_ptx_for_both_back_ends(monkeypatch, tmp_path, cases):
-    monkeypatch.setattr(compile, "cases_for", lambda *job: list(cases_for(*job))[:cases])
+    monkeypatch.setattr(compile, "all_cases", lambda *job: all_cases(*job)[:cases])
     large, hopper = parse_shape("4096x4096x4096"), ARCHITECTURES["sm_90"]
     kernels = [registry.candidates(name, large, hopper)[0] for name in registry.GPU_BACKENDS]
     monkeypatch.setattr(registry, "gpu_kernels", lambda _: kernels)

@@ -8,12 +8,15 @@ from hybrid_fp4.api import eager
 from hybrid_fp4.api import moe as moe_api
 from hybrid_fp4.api.call import MoeCall, Options
 from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.core.checking.cases import (
+    gathered_and_copied,
+    gathering_cases,
+)
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import moe, plan
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
-from tests.support.gathered import gathered_and_copied, gathering_cases
 from tests.support.gemm_checks import assert_right
 from tests.support.helpers import captured
 from tests.support.layers import random_experts, random_routing, random_weight

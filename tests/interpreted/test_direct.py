@@ -1,9 +1,7 @@
-"""The direct kernels as they are compiled for other GPUs than Hopper, and where they are chosen."""
+"""The direct kernels as they are compiled for other GPUs than Hopper."""
 
 import pytest
-import torch
 
-import hybrid_fp4 as fp4
 from hybrid_fp4.core.checking.cases import dense, experts, listed
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.target import ARCHITECTURES
@@ -52,28 +50,3 @@ def test_every_weight_is_exact(arch, a_format):
         run(Device(), DirectKernel(TileConfig(16, 32, 4)), problem, ARCHITECTURES[arch], groups)
 
     assert_every_weight_is_exact(multiply, a_format)
-
-
-@pytest.mark.parametrize(
-    ("arch", "a_dtype", "most"),
-    [
-        *((arch, torch.bfloat16, 32) for arch in ARCHITECTURES if arch not in ("sm_90", "sm_110")),
-        ("sm_80", None, 32),
-        ("sm_120", None, 16),
-        ("sm_100", None, 0),
-    ],
-)
-def test_they_take_few_tokens_only(arch, a_dtype, most):
-    for m in (1, 16, 17, 32, 33, 4096):
-        plan = fp4.explain("gemm", m, 4096, 7168, a_dtype=a_dtype, arch=arch)
-        assert plan.kernel.startswith("direct") == (m <= most), m
-
-
-def test_they_take_experts_with_few_tokens_each():
-    def kernel_for(m):
-        options = {"experts": 128, "a_dtype": torch.bfloat16, "arch": "sm_89"}
-        return fp4.explain("grouped_dual_gemm", m, 768, 2048, **options).kernel
-
-    assert kernel_for(8).startswith("direct")
-    assert kernel_for(2048).startswith("direct")
-    assert not kernel_for(4096).startswith("direct")

@@ -7,13 +7,18 @@ import itertools
 
 import pytest
 
-from hybrid_fp4.core.checking.cases import dense, experts, listed
+from hybrid_fp4.core.checking.cases import (
+    dense,
+    experts,
+    gathered_and_copied,
+    gathering,
+    listed,
+)
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 from tests.ptxsim import EARLY, LATE
-from tests.support.gathered import gathered_and_copied, gathering
 from tests.support.gemm_checks import assert_right
 from tests.support.interpreter import SMALL_HOPPER, device_for, run, with_schedules
 from tests.support.ragged import PLAIN, every_width_and_height

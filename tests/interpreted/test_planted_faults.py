@@ -4,12 +4,16 @@ import itertools
 
 import pytest
 
-from hybrid_fp4.core.checking.cases import dense, experts, listed
+from hybrid_fp4.core.checking.cases import (
+    dense,
+    experts,
+    gathered_and_copied,
+    listed,
+)
 from hybrid_fp4.ptx_kernels.wgmma.kernel import WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 from tests.ptxsim import EARLY, LATE, Device, Fault, Rule, shuffled
 from tests.ptxsim.decoding import RESERVED_SHARED_BYTES
-from tests.support.gathered import gathered_and_copied
 from tests.support.gemm_checks import assert_right
 from tests.support.interpreter import SMALL_HOPPER, run, unedited
 from tests.support.ptx_edits import alter, drop, substitute

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.gathered import gathered_and_copied
+from hybrid_fp4.core.checking.cases import operands_and_reference
 from tests.support.gemm_checks import assert_right
 from tests.support.interpreter import SCHEDULES, device_for, run
 from tests.support.sample import sampled_builds
@@ -26,9 +26,6 @@ def is_modelled(build):
 )
 def test_the_result_is_right(build, schedule):
     kernel, case, target = build
-    if case.problem.a_gathered:
-        groups, for_reference = ([group] for group in gathered_and_copied(case))
-    else:
-        groups = for_reference = case.operands()
+    groups, for_reference = operands_and_reference(case)
     run(device_for(kernel, schedule), kernel, case.problem, target, groups)
     assert_right(case.problem, for_reference, kernel.rounds_to_fp8)

@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from hybrid_fp4.core.checking.cases import cases_for
+from hybrid_fp4.core.checking.cases import (
+    all_cases,
+)
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.examples import example_programs
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
-from tests.support.gathered import gathering_cases
 from tests.support.sample import sampled_builds, with_twins_left_to_full
 
 # By the first word of a kernel's name.
@@ -31,9 +32,7 @@ def distinct_builds(family, target):
     """Kernels that differ only in their launch share their sources."""
     builds = {}
     for kernel in family.kernels:
-        for index, case in enumerate(
-            [*cases_for(kernel, target), *gathering_cases(kernel, target)]
-        ):
+        for index, case in enumerate(all_cases(kernel, target)):
             sources, name = sources_of(kernel, case, target), f"{target.arch}-{kernel.name}-{index}"
             builds.setdefault(sources, pytest.param(kernel, sources, target, id=name))
     return list(builds.values())

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.core.checking.cases import cases_for, listed, run_case
+from hybrid_fp4.core.checking.cases import all_cases, cases_for, listed, run_case
 from hybrid_fp4.core.reference import routing as reference_routing
-from hybrid_fp4.core.target import default_device, target_of
+from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.ptx_kernels import base, routing
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
+from hybrid_fp4.ptx_kernels.ring import kernel as ring
 from hybrid_fp4.ptx_kernels.runtime import driver
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from tests.support.gemm_checks import assert_every_weight_is_exact
@@ -29,7 +30,8 @@ def older(request):
     here = target_of(DEVICE)
     if here.capability <= request.param:
         pytest.skip("the other GPU tests run this code")
-    target, loaded = here._replace(capability=request.param, name=""), []
+    smem_bytes = min(here.smem_bytes, ARCHITECTURES[f"sm_{request.param}"].smem_bytes)
+    target, loaded = here._replace(capability=request.param, name="", smem_bytes=smem_bytes), []
 
     def compile_to_ptx(source, capability):
         assert capability == target.capability
@@ -56,10 +58,24 @@ def test_direct_products(older):
     assert {"direct_gemm", "upload"} <= set(loaded)
 
 
+@pytest.mark.parametrize("kernel", ring.KERNELS, ids=lambda kernel: kernel.name)
+def test_ring_kernels(older, kernel):
+    """Each kernel takes a third of its cases, in turn. Only here do the FP8 ones meet a GPU."""
+    target, loaded = older
+    cases = all_cases(kernel, target)
+    assert cases or (kernel.rounds_to_fp8 and not target.has_fp8_cores)
+    for case in cases if kernel.rounds_to_fp8 else cases[ring.KERNELS.index(kernel) % 3 :: 3]:
+        assert run_case(kernel, case, target, DEVICE) is None, str(case)
+        assert "ring_gemm" in loaded
+
+
 @pytest.mark.parametrize("a_format", ["fp16", "bf16"])
-def test_every_weight_is_exact(older, a_format):
+@pytest.mark.parametrize(
+    "kernel", [direct.DirectKernel(TileConfig(16, 32, 4)), ring.KERNELS[1]], ids=["direct", "ring"]
+)
+def test_every_weight_is_exact(older, kernel, a_format):
     def multiply(problem, groups):
-        direct.DirectKernel(TileConfig(16, 32, 4)).load(problem, older[0], DEVICE)(groups)
+        kernel.load(problem, older[0], DEVICE)(groups)
 
     assert_every_weight_is_exact(multiply, a_format, DEVICE)
 

@@ -6,13 +6,15 @@ import sys
 import torch
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.core.checking.cases import cases_for
+from hybrid_fp4.core.checking.cases import (
+    all_cases,
+    gathered_and_copied,
+)
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MAX_K
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import moe, registry
 from hybrid_fp4.ptx_kernels.runtime import compiler
-from tests.support.gathered import gathered_and_copied, gathering_cases
 from tests.support.layers import HIDDEN, random_experts, random_routing
 
 # Under racecheck, K is only long enough for the ring to wrap.
@@ -27,7 +29,7 @@ def kernels_and_cases(tool, share, shares):
     )
     for index, (_, kernels) in itertools.islice(enumerate(by_tile), share, None, shares):
         for split, kernel in enumerate(kernels):
-            cases = [*cases_for(kernel, target), *gathering_cases(kernel, target)]
+            cases = all_cases(kernel, target)
             if tool != "memcheck":
                 cases = [with_fewer_tiles(case, _MOST_K[tool]) for case in cases]
             # racecheck is the slowest by far, so a tile's splits take the cases in turn.

@@ -10,8 +10,10 @@ import functools
 import torch
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.core.checking.cases import cases_for
-from tests.support.gathered import gathered_and_copied, gathering_cases
+from hybrid_fp4.core.checking.cases import (
+    all_cases,
+    operands_and_reference,
+)
 from tests.support.gemm_checks import assert_right
 from tests.support.helpers import captured
 
@@ -64,7 +66,7 @@ def changed_results(call, outs, calls):
 def large_cases(kernel, target):
     """The kernel's small cases, with tiles for every SM and rings that wrap many times."""
     tokens = getattr(kernel, "tile", kernel).block_m
-    for case in [*cases_for(kernel, target), *gathering_cases(kernel, target)]:
+    for case in all_cases(kernel, target):
         shapes = tuple(
             (m, n + _MORE_N // 4, k + _MORE_K)
             if case.ends
@@ -82,10 +84,7 @@ def large_cases(kernel, target):
 def changed_results_of(kernel, case, target, calls):
     """The first result is held against float64."""
     device = torch.device("cuda", torch.cuda.current_device())
-    if case.problem.a_gathered:
-        groups, for_reference = ([group] for group in gathered_and_copied(case, device))
-    else:
-        groups = for_reference = case.operands(device)
+    groups, for_reference = operands_and_reference(case, device)
     run = kernel.load(case.problem, target, device)
     run(groups)
     assert_right(case.problem, for_reference, kernel.rounds_to_fp8)

@@ -14,13 +14,16 @@ from typing import NamedTuple
 import pytest
 
 from hybrid_fp4.core.arithmetic import ceil_div
-from hybrid_fp4.core.checking.cases import Case, cases_for, dense
+from hybrid_fp4.core.checking.cases import (
+    Case,
+    all_cases,
+    dense,
+)
 from hybrid_fp4.core.epilogue import ACTIVATIONS
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.target import ARCHITECTURES, Target
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.triton_kernels.versions import installed_release
-from tests.support.gathered import gathering_cases
 
 TWINS = (89, 103, 110, 121)
 """These architectures get nearly the same code as sm_86, sm_100 and sm_120."""
@@ -88,7 +91,7 @@ def candidates(family):
     for target in targets_of(family):
         for kernel in family.kernels:
             few_sms = target._replace(sms=max(_SMS, kernel.cluster))
-            cases = [*cases_for(kernel, target), *gathering_cases(kernel, target)]
+            cases = all_cases(kernel, target)
             for case in [*map(_shrunk, cases), *_other_activations(kernel, cases)]:
                 if kernel.declines(case.problem, few_sms) is None:
                     yield Build(kernel, case, few_sms)

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.checking import accuracy
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.epilogue import Activation, ClampedSwiGLU, Epilogue
-from hybrid_fp4.core.formats import E4M3_NAN_BYTE
+from hybrid_fp4.core.formats import E4M3_NAN_BYTE, FLOAT_DTYPES
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import Problem, Shape
+from hybrid_fp4.core.reference import quantizer
 from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.tensor import NVFP4Tensor
 
 
 class Case(NamedTuple):
@@ -104,6 +107,12 @@ _WHOLE_ATOM_CASES = (
     experts(330, 136, 1280, (0, 1, 1, 130, 90, 301), gate="silu", bias=True),
 )
 
+# A ring that wraps, an expert with several tiles, empty ones, and rows that belong to none.
+_GATHERED_CASES = (
+    experts(700, 200, 1824, (0, 1, 1, 130, 90, 670), gate="silu", bias=True, a_format="bf16"),
+    experts(90, 264, 256, (35, 35, 400), activation="gelu", a_row_scales=True, out_format="fp16"),
+)
+
 
 def cases_for(kernel: Kernel, target: Target) -> Iterator[Case]:
     every = _CASES + _WHOLE_ATOM_CASES * (kernel.backend == "triton" and target.has_fp4_cores)
@@ -111,10 +120,59 @@ def cases_for(kernel: Kernel, target: Target) -> Iterator[Case]:
     return (case for case in cases if kernel.declines(case.problem, target) is None)
 
 
+def gathering(case: Case, kernel: Kernel) -> Case:
+    """The case as the first GEMM of an MoE layer, which reads each pick's token itself."""
+    return case._replace(problem=case.problem._replace(allow_fp8=kernel.rounds_to_fp8, a_picks=3))
+
+
+def gathering_cases(kernel: Kernel, target: Target) -> list[Case]:
+    cases = (gathering(case, kernel) for case in _GATHERED_CASES)
+    return [case for case in cases if kernel.declines(case.problem, target) is None]
+
+
+def all_cases(kernel: Kernel, target: Target) -> list[Case]:
+    """What the self-check runs."""
+    return [*cases_for(kernel, target), *gathering_cases(kernel, target)]
+
+
+def gathered_and_copied(
+    case: Case, device: torch.device | str = "cpu"
+) -> tuple[Operands, Operands]:
+    """A gathering case's operands, and the same with the tokens copied out. They share `out`."""
+    problem, generator = case.problem, torch.Generator().manual_seed(0)
+    (group,), ((rows, _, k),) = case.operands(device), problem.shapes
+    assert group.offsets is not None
+    tokens = torch.arange(ceil_div(rows, problem.a_picks), device="cpu")
+    # Tokens of several sizes, so that their scales differ.
+    x = torch.randn(len(tokens), k, generator=generator, dtype=torch.float32, device="cpu")
+    x *= 2.0 ** -(tokens % 3).unsqueeze(1)
+    sources = torch.randint(len(x), (rows,), generator=generator, device="cpu")
+
+    def operand(values: torch.Tensor) -> NVFP4Tensor | torch.Tensor:
+        if problem.a_format != "fp4":
+            return values.to(device, FLOAT_DTYPES[problem.a_format])
+        scale = None if problem.a_row_scales else x.new_tensor(0.01)
+        return quantizer.quantize(values, scale, problem.a_row_scales).to(device)
+
+    offsets = torch.cat([group.offsets, sources.to(group.offsets)])
+    return group._replace(a=operand(x), offsets=offsets), group._replace(a=operand(x[sources]))
+
+
+def operands_and_reference(
+    case: Case, device: torch.device | str = "cpu"
+) -> tuple[list[Operands], list[Operands]]:
+    """What the kernel gets, and what the reference gets."""
+    if case.problem.a_gathered:
+        gathered, copied = gathered_and_copied(case, device)
+        return [gathered], [copied]
+    groups = case.operands(device)
+    return groups, groups
+
+
 def find_fault(kernel: Kernel, target: Target, device: torch.device) -> str | None:
     """Runs every case twice: the second time with few SMs, so persistent blocks get many tiles."""
     for sized in (target, target._replace(sms=4)):
-        for case in cases_for(kernel, sized):
+        for case in all_cases(kernel, sized):
             if mismatch := run_case(kernel, case, sized, device):
                 return f"{case.problem}: {mismatch}"
     return None
@@ -122,9 +180,10 @@ def find_fault(kernel: Kernel, target: Target, device: torch.device) -> str | No
 
 def run_case(kernel: Kernel, case: Case, target: Target, device: torch.device) -> str | None:
     """What is wrong with the kernel's result, or None."""
-    groups = case.operands(device)
+    groups, for_reference = operands_and_reference(case, device)
     expected = [
-        accuracy.expect(case.problem.epilogue, group, kernel.rounds_to_fp8) for group in groups
+        accuracy.expect(case.problem.epilogue, group, kernel.rounds_to_fp8)
+        for group in for_reference
     ]
     kernel.load(case.problem, target, device)(groups)
     return accuracy.first_mismatch([group.out for group in groups], expected)
