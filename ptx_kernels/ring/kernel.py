@@ -47,6 +47,8 @@ class RingKernel(PtxKernel):
             return "the tile leaves no registers for a gather"
         if not self.tile.fits(problem, target):
             return "too few stages of the tile fit in smem"
+        if not self.tile.shares_out_copies(problem, target):
+            return "the tile's warps cannot share out the copies of a stage this deep"
         if self.streams and problem.form != "dense":
             return "stream-K is for plain and dual GEMMs"
         return None

@@ -82,6 +82,10 @@ class TileConfig(NamedTuple):
     def fits(self, problem: Problem, target: Target) -> bool:
         return self.stages(problem, target) >= 2 and self._partial_bytes <= self._room(target)
 
+    def shares_out_copies(self, problem: Problem, target: Target) -> bool:
+        """The loader gives each atom of a row of scales to one warp."""
+        return self.warps % (self.block_k(problem, target) // ATOM_K) == 0
+
     def smem_bytes(self, problem: Problem, target: Target) -> int:
         ring = self.stages(problem, target) * self.stage_bytes(problem, target)
         return self.in_fp8 * _FP8_TABLE_BYTES + max(ring, self._partial_bytes)

@@ -45,9 +45,14 @@ def estimate(problem: Problem, target: Target, tile: TileConfig, streams: bool) 
     resident = tile.ctas_per_sm if streams else min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
     widths, block_k = tile.widths(problem), tile.block_k(problem, target)
 
+    tiles_per_expert = ceil_div(problem.shapes[0][0], max(problem.count, 1) * tile.block_m)
+
     costs, streamed = [], 0.0
     for number, tokens, k in runs:
-        width = max(round_up(tokens, widths.step), widths.start)
+        width: float = max(round_up(tokens, widths.step), widths.start)
+        if problem.form == "experts":
+            # An expert's tiles are full but for the last, so they share its padding.
+            width -= (width - tokens) * (1 - 1 / tiles_per_expert)
         stage = _stage_time(times, problem, target, tile, width, resident)
         sums = round_up(tokens, PANEL_TOKENS) * tile.weight_rows
         per_sum = times.written_sum + times.gated_sum * problem.dual
@@ -84,16 +89,16 @@ def _stage_time(
     problem: Problem,
     target: Target,
     tile: TileConfig,
-    width: int,
+    width: float,
     resident: int,
 ) -> float:
     """The longest of four times: to issue the instructions, for the tensor cores to work them off,
     for L2 to deliver the bytes, and for a copy to arrive."""
     rates, mma_format = rates_of(target), tile.mma_format(problem, target)
-    step, panels, row_tiles = _STEPS[mma_format], width // PANEL_TOKENS, tile.warp_row_tiles
+    step, panels, row_tiles = _STEPS[mma_format], width / PANEL_TOKENS, tile.warp_row_tiles
     warps = ceil_div(tile.warps * resident, _SCHEDULERS)
     mmas = step.mmas * panels * row_tiles
-    copied = tile.stage_bytes(problem, target, width)
+    copied = tile.stage_bytes(problem, target, round(width))
 
     warp = times.step + times.dequantize * step.weight_work * row_tiles + times.panel * panels
     warp += times.mma * mmas + times.copied_byte * copied / tile.warps

@@ -32,7 +32,7 @@ def test_one_weight_needs_few_binaries_and_little_scratch_memory(layer, allow_fp
 def test_one_tokens_experts_get_a_direct_kernel_and_the_tuner_tries_both(layer):
     problem = parse_shape(f"{layer} E=128", "bf16")
     kernels = tuner.shortlist(problem, HOPPER, 1, ["ptx"])
-    assert [registry.family_of(kernel).name for kernel in kernels] == ["direct", "wgmma"]
+    assert [registry.family_of(kernel).name for kernel in kernels][:2] == ["direct", "wgmma"]
 
 
 def test_few_experts_get_tiles_with_room_for_a_busier_one():

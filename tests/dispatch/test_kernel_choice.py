@@ -42,12 +42,12 @@ def triton_installed(monkeypatch, fresh_caches):
     ("arch", "a_dtype", "family"),
     [
         ("cpu", None, "reference"),
-        ("sm_80", None, "decode"),
-        ("sm_89", torch.bfloat16, "decode"),
+        ("sm_80", None, "ring"),
+        ("sm_89", torch.bfloat16, "ring"),
         ("sm_90", None, "wgmma"),
         ("sm_90a", torch.float16, "wgmma"),
-        ("sm_100", torch.float16, "decode"),
-        ("sm_120", None, "scaled"),
+        ("sm_100", torch.float16, "ring"),
+        ("sm_120", None, "ring"),
     ],
 )
 def test_each_architecture_gets_its_kernel(arch, a_dtype, family):
@@ -295,7 +295,8 @@ def test_a_card_with_no_table_is_named():
 @pytest.mark.parametrize(("version", "family"), [("3.7.1", "sliced"), ("3.8.0", "scaled")])
 def test_dot_scaled_on_sm_121_needs_a_triton_that_knows_it(triton_installed, version, family):
     triton_installed(version)
-    assert fp4.explain("gemm", 4096, 4096, 4096, arch="sm_121").kernel.startswith(family)
+    chosen = fp4.explain("gemm", 4096, 4096, 4096, arch="sm_121", backend="triton")
+    assert chosen.kernel.startswith(family)
 
 
 @pytest.mark.parametrize(
@@ -303,7 +304,7 @@ def test_dot_scaled_on_sm_121_needs_a_triton_that_knows_it(triton_installed, ver
 )
 def test_fp8_on_sm_121_needs_a_triton_that_knows_it(triton_installed, version, rounds):
     triton_installed(version)
-    options = {"arch": "sm_121", "a_dtype": torch.bfloat16, "allow_fp8": True}
+    options = {"arch": "sm_121", "a_dtype": torch.bfloat16, "allow_fp8": True, "backend": "triton"}
     assert fp4.explain("gemm", 4096, 4096, 4096, **options).kernel.endswith("_fp8") == rounds
 
 
@@ -321,9 +322,10 @@ def test_tiles_grow_with_the_tokens(target, layer, mode):
         return kernel, int(re.search(r"_(\d+)x", kernel.name)[1])
 
     (few, low), (many, high) = chosen(1), chosen(8192)
-    assert few.backend == ("triton" if target.arch == "sm_110" else "ptx")
+    assert few.backend == "ptx"
     assert low <= 16
-    assert high >= 128
+    # The tensor cores of a GeForce card are so slow that smaller tiles keep them busy.
+    assert high >= (48 if target.capability in (86, 89, 120, 121) else 128)
     assert not few.rounds_to_fp8
     if layer == "Dense":
         assert many.rounds_to_fp8 == ("fp8" in mode and target.has_fp8_cores)

@@ -56,7 +56,7 @@ def test_tokens_beyond_a_32_bit_offset_are_copied():
 def test_every_tile_gathers(tile):
     device = default_device()
     if (target := target_of(device)).capability != 90:
-        pytest.skip("only the wgmma kernels gather")
+        pytest.skip("these tests are of the wgmma kernels' gather")
     for split, sms in ((1, target.sms), (1, 3), (2, target.sms), (3, target.sms)):
         kernel = WgmmaKernel(tile, split)
         for case in gathering_cases(kernel, target):
@@ -74,7 +74,7 @@ def gate_and_up(x, index, b, b2, options, **fields):
 def problems(monkeypatch):
     """Those that have run, with gathering forced."""
     if target_of(default_device()).capability != 90:
-        pytest.skip("only the wgmma kernels gather")
+        pytest.skip("these tests are of the wgmma kernels' gather")
     seen, runner_for = [], eager.runner_for
     monkeypatch.setattr(moe, "should_gather", lambda *_: True)
     monkeypatch.setattr(eager, "runner_for", lambda *key: seen.append(key[0]) or runner_for(*key))

@@ -13,7 +13,16 @@ from hybrid_fp4.bench import tuner
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.dispatch import helper_kernels, moe, plan, precompile, runners, tuning, verdicts
+from hybrid_fp4.dispatch import (
+    helper_kernels,
+    moe,
+    plan,
+    precompile,
+    registry,
+    runners,
+    tuning,
+    verdicts,
+)
 from hybrid_fp4.dispatch.self_check import Verdict
 from tests.support.helpers import run_python
 
@@ -157,11 +166,15 @@ def test_the_type_comes_from_the_other_parameters(pretend):
 
 def test_the_kernels_behind_a_failed_one_are_compiled_too(pretend, monkeypatch):
     def check_kernels(names, device, timeout):
-        return [Verdict(name, "wrong" if name.startswith("direct") else None) for name in names]
+        return [
+            Verdict(name, "wrong" if name.startswith(("direct", "ring")) else None)
+            for name in names
+        ]
 
     monkeypatch.setattr(verdicts.self_check, "check_kernels", check_kernels)
     target, built = pretend("sm_80")
     fp4.warmup(fp4.nn.Linear(weight(512, 512)), 4)
+    assert {registry.family_of(k).name for k, _ in built} == {"direct", "ring", "dequantize"}
     faults = {(k.backend, verdicts.look_up(k, target).fault) for k, _ in built}
     assert faults == {("ptx", "wrong"), ("triton", None)}
 
@@ -181,7 +194,7 @@ def test_triton_is_compiled_where_nvrtc_is_missing(pretend, monkeypatch):
 def test_tuning_stores_the_winners_once(pretend, monkeypatch):
     timed = []
 
-    def time_kernels(job, kernels, device):
+    def time_kernels(job, kernels, target, device):
         timed.append(job.problem.shapes[0][0])
         return {kernel: 1.0 + place for place, kernel in enumerate(reversed(kernels))}
 
@@ -203,9 +216,12 @@ def test_tuning_goes_on_past_trouble_with_ptx(pretend, monkeypatch, trouble):
             raise UnsupportedError("NVRTC is too old")
 
     def check_kernels(names, device, timeout):
-        return [Verdict(name, "wrong" if name.startswith("direct") else None) for name in names]
+        return [
+            Verdict(name, "wrong" if name.startswith(("direct", "ring")) else None)
+            for name in names
+        ]
 
-    def time_kernels(job, kernels, device):
+    def time_kernels(job, kernels, target, device):
         timed.update(kernel.backend for kernel in kernels)
         return dict.fromkeys(kernels, 1.0)
 

@@ -25,7 +25,7 @@ _CASES = [
     ("sm_120", "ring_128x256_w8", dense(140, 72, 416, 2, **_SCALED)),
     ("sm_120", "ring_32x128_w8_streamk", dense(21, 136, 1312, gate="silu")),
     ("sm_121", "ring_32x128_w4", experts(150, 72, 416, (0, 9, 9, 140), gate="gelu", **_SCALED)),
-    ("sm_120", "ring_16x48_w12", experts(40, 56, 608, (3, 30), a_picks=3, a_row_scales=True)),
+    ("sm_120", "ring_16x32_w8", experts(40, 56, 608, (3, 30), a_picks=3, a_row_scales=True)),
     # The FP8 loop, on the plain MMA and on the block-scaled one.
     ("sm_89", "ring_64x128_w8_fp8", dense(40, 72, 416, a_format="bf16", allow_fp8=True)),
     (

@@ -41,11 +41,12 @@ def distinct_builds(family, target):
 def every_build():
     """All on the architecture that a family was written for, and some on each of the rest."""
     for family in (family for family in registry.FAMILIES if family.backend == "ptx"):
-        home = min(family.run_on or family.capabilities)
+        # Two of the ring's main loops exist only on GPUs that it has not run on.
+        homes = {min(family.run_on or family.capabilities), *[120] * (family.name == "ring")}
         targets = [t for t in ARCHITECTURES.values() if t.capability in family.capabilities]
         for turn, target in enumerate(targets):
             every = distinct_builds(family, target)
-            yield from every if target.capability == home else every[turn::_STEP_AWAY_FROM_HOME]
+            yield from every if target.capability in homes else every[turn::_STEP_AWAY_FROM_HOME]
 
 
 def assert_builds_cleanly(kernel, sources, target):
