@@ -11,10 +11,7 @@ GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in registry.G
 BACKENDS = ["reference", *GPU_BACKENDS]
 
 also_interpreted = pytest.mark.parametrize("backend", [*BACKENDS, "interpreted"], indirect=True)
-"""Gives a test one more `backend`: whatever sm_100 would choose, run in the PTX interpreter.
-
-NVFP4 activations then reach the tcgen05 kernels, and the rest reaches Triton's.
-"""
+"""Gives a test one more `backend`: whatever sm_100 would choose, run in the PTX interpreter."""
 
 _SMALL_B200 = ARCHITECTURES["sm_100"]._replace(sms=4)
 
