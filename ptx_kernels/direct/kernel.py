@@ -11,7 +11,7 @@ from hybrid_fp4.ptx_kernels.direct import launches, time_model
 from hybrid_fp4.ptx_kernels.direct.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
-_CAPABILITIES = frozenset({80, 86, 89, 90, 100, 103, 120, 121})
+_CAPABILITIES = frozenset({80, 86, 89, 90, 100, 103, 110, 120, 121})
 _MOST_TOKENS = 32
 
 
@@ -52,7 +52,7 @@ KERNELS = tuple(map(DirectKernel, TILES))
 
 def _unsuited(problem: Problem, target: Target) -> str | None:
     """Elsewhere the estimates decide, since they were fitted together with the other families'."""
-    if problem.a_format == "fp4" and target.has_tensor_memory:
+    if problem.a_format == "fp4" and target.has_tensor_memory and target.has_fp4_cores:
         return "memory is faster than dequantization here, so FP4 tensor cores should win"
     # Each tile of tokens reads the weights again, and above this Triton may have the problem.
     matrices = problem.count if problem.form == "experts" else len(problem.shapes)

@@ -92,7 +92,7 @@ KERNELS = (*map(RingKernel, TILES), *(RingKernel(tile, streams=True) for tile in
 def _unsuited(problem: Problem, target: Target) -> str | None:
     if target.capability == 90:
         return "wgmma is faster"
-    if target.has_tensor_memory and problem.a_format == "fp4":
+    if problem.a_format == "fp4" and target.has_tensor_memory and target.has_fp4_cores:
         return "tcgen05 multiplies NVFP4 tokens as they are"
     if problem.form == "list":
         return None

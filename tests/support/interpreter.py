@@ -40,6 +40,9 @@ def device_for(kernel, schedule=LATE):
     if kernel.backend == "triton":
         # Triton orders its tcgen05 work by barriers alone, and emits neither of the ISA's fences.
         tolerated.append(Rule.THREAD_FENCE)
+        if installed_release() < (3, 7):
+            # It lets an MMA read what a finished cp.async wrote, with a barrier but no proxy fence.
+            tolerated.append(Rule.PROXY_FENCE)
         if family != "scaled" and installed_release() < (3, 9):
             # After a loop of no steps, 3.6 loads the fresh accumulator and then selects zeros.
             # Fresh memory holds NaN here, so a value that was kept would show.
@@ -61,7 +64,7 @@ def run(device, kernel, problem, target, groups, edit=unedited):
     scratch = aligned_bytes(program.scratch_bytes)
     device.map("scratch", scratch, initialized=False)
     for index, group in enumerate(groups):
-        _map_operands(device, f"group {index}", group)
+        _map_operands(device, f"group {index}", group, kernel.rounds_to_fp8)
     words = call_words(scratch.data_ptr(), groups)
     for launch in program.launches:
         start = start_ptx if kernel.backend == "ptx" else start_triton
@@ -117,13 +120,15 @@ def _descriptor_arguments(descriptor, layout):
     return [tiled.encode(), *descriptor.shape, *descriptor.strides]
 
 
-def _map_operands(device, prefix, group):
+def _map_operands(device, prefix, group, in_fp8):
     for name, value in group._asdict().items():
         if isinstance(value, NVFP4Tensor):
             device.map(f"{prefix} {name} global scale", value.global_scale)
             for part in ("data", "scales"):
                 buffer = device.map(f"{prefix} {name} {part}", getattr(value, part))
-                if name != "a" and group.offsets is not None:
+                # The FP8 prepass scans the scales of every expert, since it reads no offsets.
+                is_scanned = in_fp8 and part == "scales"
+                if name != "a" and group.offsets is not None and not is_scanned:
                     # Reading an empty expert's weights then counts as an uninitialized read.
                     buffer.initialized.reshape(value.shape[0], -1)[_empty_experts(group)] = False
         elif value is not None:

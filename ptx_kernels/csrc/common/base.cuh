@@ -7,8 +7,7 @@ using uint32_t = unsigned int;
 using uint64_t = unsigned long long;
 using int64_t = long long;
 
-// The architecture whose instructions may be used. It is an older one where this GPU stands in for
-// it.
+// The architecture whose instructions may be used. A stand-in sets it to an older one.
 #ifndef TARGET_ARCH
 #define TARGET_ARCH __CUDA_ARCH__
 #endif

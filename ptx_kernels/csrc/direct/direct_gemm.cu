@@ -23,8 +23,7 @@ struct Options : ProblemOptions {
 using Config = DirectConfig<Options>;
 using Params = Config::Table;
 
-// Brings into L2 what the first turn and the epilogue will read, while the launch before still
-// runs.
+// While the launch before still runs, brings into L2 what the first turn and the epilogue read.
 DEVICE void prefetch(const Group& group, const Tile& tile, const TileRows<Config>& rows,
                      const MainLoop<Config>& loop, int warp) {
   constexpr int kWarpRows = Config::kCombs * kCombRows / Config::kWarps;

@@ -1,5 +1,4 @@
-// Finds the power of two by which an FP8 GEMM divides each weight row, from its largest block
-// scale.
+// Finds the power of two by which FP8 divides each weight row, from the row's largest block scale.
 #pragma once
 
 #include "prepass/params.cuh"

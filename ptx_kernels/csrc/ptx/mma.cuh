@@ -49,8 +49,7 @@ DEVICE void mma_sync_nvfp4(float* acc, const uint32_t (&a)[4], uint32_t a_scales
         "r"(b_scales));
 }
 
-// Transposes an 8x8 matrix of 16-bit values, of which lane 4r + c holds row r, columns 2c and 2c
-// + 1.
+// Transposes an 8x8 matrix of 16-bit values. Lane 4r + c holds row r, columns 2c and 2c + 1.
 DEVICE uint32_t movmatrix_trans(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -48,8 +48,7 @@ DEVICE void store_masked_scales(const Group& group, const Tile& tile, uint32_t s
   }
 }
 
-// One tile's boxes. They are clipped at the edges of each matrix, and what is missing reads as
-// zero.
+// One tile's boxes. They are clipped at each matrix's edges, and what is missing reads as zero.
 template <typename Config>
 class TileLoader {
  public:

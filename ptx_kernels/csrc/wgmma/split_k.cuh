@@ -1,5 +1,4 @@
-// Split-K among the warpgroups of a CTA and the CTAs of a cluster. Such a CTA computes one tile
-// only.
+// Split-K among the warpgroups of a CTA and the CTAs of a cluster. Each CTA has just one tile.
 //
 // Each of the n parts of K owns every n-th panel of the output. All send their partial sums to the
 // owner's smem, and the owner adds them in the order of the parts, so the bits never vary.
