@@ -13,7 +13,9 @@ from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
 _CAPABILITIES = frozenset(target.capability for target in ARCHITECTURES.values())
 _FP8_MMA = (89, 120, 121)  # On sm_90 to sm_110, ptxas emulates it in fp16.
-_FEW_TOKENS = 256
+# About where the estimates of `sliced` overtake these kernels' on a B200.
+_SLICED_TOKENS, _SLICED_FLOPS = 512, 1e10
+_SCALED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -96,15 +98,13 @@ def _unsuited(problem: Problem, target: Target) -> str | None:
         return "tcgen05 multiplies NVFP4 tokens as they are"
     if problem.form == "list":
         return None
-    matrices = problem.count if problem.form == "experts" else 1
-    has_many = problem.shapes[0][0] > _FEW_TOKENS * matrices
-    # By the published rates, tcgen05 repays writing the weights out at 200 to 250 tokens.
-    if has_many and target.has_tensor_memory:
-        return f"over {_FEW_TOKENS} tokens, dequantizing the weights once should win"
+    tokens = problem.shapes[0][0] / (max(problem.count, 1) if problem.form == "experts" else 1)
+    if target.has_tensor_memory and tokens > _SLICED_TOKENS and problem.flops > _SLICED_FLOPS:
+        return f"over {_SLICED_TOKENS} tokens, dequantizing once for tcgen05 should win"
     # Triton issues the same MMA there. For sm_121 it does so only from release 3.8.
     is_scaled = target.capability == 120 and problem.a_format == "fp4"
-    if has_many and is_scaled and problem.form == "dense":
-        return f"over {_FEW_TOKENS} tokens, tl.dot_scaled should be as fast"
+    if is_scaled and problem.form == "dense" and tokens > _SCALED_TOKENS:
+        return f"over {_SCALED_TOKENS} tokens, tl.dot_scaled should be as fast"
     return None
 
 

@@ -29,7 +29,7 @@ def test_hand_written_kernels_serve_every_m(arch):
 
 def test_triton_keeps_the_large_shapes_where_it_has_better_instructions():
     assert [family_for("sm_120", m, None) for m in (256, 257)] == ["ring", "scaled"]
-    assert [family_for("sm_100", m) for m in (256, 257)] == ["ring", "sliced"]
+    assert [family_for("sm_100", m) for m in (512, 513)] == ["ring", "sliced"]
 
 
 @pytest.mark.parametrize(
