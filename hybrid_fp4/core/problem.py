@@ -72,6 +72,12 @@ class Problem(NamedTuple):
         return self.count if self.form == "dense" else 1
 
     @property
+    def tokens_per_matrix(self) -> float:
+        """The mean number of tokens that meet one weight matrix."""
+        matrices = self.count if self.form == "experts" else len(self.shapes)
+        return sum(m for m, _, _ in self.shapes) / max(matrices, 1)
+
+    @property
     def flops(self) -> int:
         return 2 * (1 + self.dual) * self.batches * sum(m * n * k for m, n, k in self.shapes)
 

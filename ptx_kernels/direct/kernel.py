@@ -55,8 +55,7 @@ def _unsuited(problem: Problem, target: Target) -> str | None:
     if problem.a_format == "fp4" and target.has_tensor_memory and target.has_fp4_cores:
         return "memory is faster than dequantization here, so FP4 tensor cores should win"
     # Each tile of tokens reads the weights again, and above this Triton may have the problem.
-    matrices = problem.count if problem.form == "experts" else len(problem.shapes)
-    if sum(m for m, _, _ in problem.shapes) > _MOST_TOKENS * matrices and target.capability != 90:
+    if problem.tokens_per_matrix > _MOST_TOKENS and target.capability != 90:
         return f"more than {_MOST_TOKENS} tokens"
     return None
 

@@ -98,7 +98,7 @@ def _unsuited(problem: Problem, target: Target) -> str | None:
         return "tcgen05 multiplies NVFP4 tokens as they are"
     if problem.form == "list":
         return None
-    tokens = problem.shapes[0][0] / (max(problem.count, 1) if problem.form == "experts" else 1)
+    tokens = problem.tokens_per_matrix
     if target.has_tensor_memory and tokens > _SLICED_TOKENS and problem.flops > _SLICED_FLOPS:
         return f"over {_SLICED_TOKENS} tokens, dequantizing once for tcgen05 should win"
     # Triton issues the same MMA there. For sm_121 it does so only from release 3.8.

@@ -4,6 +4,7 @@ The constants were fitted with Hopper standing in, on the 16-bit main loop. The 
 rates scale them, and the other two main loops are scaled by their counts of instructions.
 """
 
+import math
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def estimate(problem: Problem, target: Target, tile: TileConfig, streams: bool) 
     resident = tile.ctas_per_sm if streams else min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
     widths, block_k = tile.widths(problem), tile.block_k(problem, target)
 
-    tiles_per_expert = ceil_div(problem.shapes[0][0], max(problem.count, 1) * tile.block_m)
+    tiles_per_expert = math.ceil(problem.tokens_per_matrix / tile.block_m)
 
     costs, streamed = [], 0.0
     for number, tokens, k in runs:

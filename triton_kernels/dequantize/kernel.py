@@ -15,6 +15,8 @@ from hybrid_fp4.triton_kernels.versions import uses_fp4_mma
 if TYPE_CHECKING:
     from hybrid_fp4.triton_kernels.runtime import Program
 
+_MOST_TOKENS_ON_TCGEN05 = 512
+
 
 @dataclass(frozen=True)
 class DequantizeKernel(PackedKernel):
@@ -58,4 +60,12 @@ KERNELS = (
     DequantizeKernel(128, 256, 8, max_stages=3),
 )
 
-FAMILY = Family("dequantize", "triton", KERNELS, EVERY_GPU, run_on=frozenset({90}))
+
+def _unsuited(problem: Problem, target: Target) -> str | None:
+    """Hopper's constants cannot know how much faster tcgen05 multiplies plain matrices."""
+    if target.has_tensor_memory and problem.tokens_per_matrix > _MOST_TOKENS_ON_TCGEN05:
+        return "with this many tokens, dequantizing the weights once should win"
+    return None
+
+
+FAMILY = Family("dequantize", "triton", KERNELS, EVERY_GPU, frozenset({90}), _unsuited)

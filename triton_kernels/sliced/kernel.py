@@ -109,8 +109,7 @@ class SlicedKernel(TritonKernel):
 
 
 def _unsuited(problem: Problem, target: Target) -> str | None:
-    matrices = problem.count if problem.form == "experts" else 1
-    if problem.shapes[0][0] < _FEWEST_TOKENS * matrices:
+    if problem.tokens_per_matrix < _FEWEST_TOKENS:
         return "too few tokens share the cost of writing the weights out"
     return None
 
