@@ -49,13 +49,18 @@ def plan(problem: MoeProblem, target: Target, backend: str) -> MoePlan:
 @functools.lru_cache(maxsize=4096)
 def should_gather(gathered: Problem, target: Target, backend: str) -> bool:
     usual = choose(gathered.ungathered(), target, backend).kernel
-    return usual.backend == "ptx" and is_estimated_faster(gathered, target, backend)
+    if usual.backend != "ptx" or not is_estimated_faster(gathered, target, backend):
+        return False
+    # A tuning table overrules the estimates, if it has found a family that cannot gather faster.
+    estimated = choose(gathered.ungathered(), target._replace(name=""), backend).kernel
+    return usual == estimated or registry.family_of(usual).copy_time is not None
 
 
 def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool:
-    """Whether the heuristic prefers the gather. It answers alike for all M that share a ranking.
+    """Whether the heuristic prefers the gather.
 
-    So `warmup` can tell which of the two GEMMs each M gets, and need not compile both.
+    The answer is the same for every M that `heuristic.rounded_m` maps to one value. So `warmup`
+    can tell which of the two GEMMs each M gets, and need not compile both.
     """
     if backend not in ("auto", "ptx"):
         return False

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from hybrid_fp4.core import private
@@ -21,6 +21,8 @@ _CANDIDATES = 5
 # If the best PTX kernel cannot be used, `auto` prefers Triton to a PTX family that is this many
 # times slower. On Hopper, that is about how far Triton is behind.
 _NEAR = 2
+# Each try of a kernel that has never run on the architecture costs a self-check.
+_TRIES_IN_FAMILY = 3
 _variable_is_set = private.variable_is_set(_VARIABLE)
 
 
@@ -87,8 +89,9 @@ def choose(problem: Problem, target: Target, backend: str) -> Choice:
 def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
     """The choice, then what `auto` falls back on. There is at least one, or this raises."""
     if problem.a_gathered:
-        able = _competing("ptx", problem, target)
-        yield Choice(_winners(able, problem, target)[0], "it gathers the tokens itself")
+        yield measured_gather(problem, target, backend) or Choice(
+            _any_that_runs("ptx", problem, target)[0], "it gathers the tokens itself"
+        )
     elif backend == "reference":
         yield Choice(registry.REFERENCE, "reference was forced")
     elif _is_kernel(backend):
@@ -102,6 +105,13 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
             if verdicts.is_required(kernel, target):
                 reason += f"; never run on {target.arch}, so it gets a self-check first"
             yield Choice(kernel, reason)
+
+
+def measured_gather(problem: Problem, target: Target, backend: str) -> Choice | None:
+    """Tuning tables time only GEMMs on copied tokens. Their winner serves, if it can gather."""
+    best = next(iter(_measured(problem.ungathered(), target, backend)), None)
+    can_gather = best and best.kernel.backend == "ptx" and not best.kernel.declines(problem, target)
+    return best if can_gather else None
 
 
 def _pinned(problem: Problem, target: Target, name: str) -> Choice:
@@ -133,6 +143,10 @@ def _automatic(problem: Problem, target: Target) -> Iterator[Choice]:
     near += [best for best in suited[1:] if best.microseconds <= _NEAR * suited[0].microseconds]
     for _, kernel in near:
         yield Choice(kernel, f"not triton: a PTX family suits this shape; {_by_heuristic(kernel)}")
+        if verdicts.is_required(kernel, target):
+            finalists = heuristic.shortlist(registry.family_of(kernel), problem, target)
+            for _, runner_up in islice(finalists, 1, _TRIES_IN_FAMILY):
+                yield Choice(runner_up, f"not {kernel.name}: it could not be used")
     passed_over = "not ptx: it could not be used" if suited else _why_not_ptx(problem, target)
     for kernel in _any_that_runs("triton", problem, target):
         yield Choice(kernel, f"{passed_over}; {_by_heuristic(kernel)}")
@@ -152,7 +166,8 @@ def _why_not_ptx(problem: Problem, target: Target) -> str:
 
 
 def _any_that_runs(backend: str, problem: Problem, target: Target) -> list[Kernel]:
-    return _winners(_competing(backend, problem, target), problem, target)
+    families = _competing(backend, problem, target)
+    return [best.kernel for best in _estimated_winners(families, problem, target)]
 
 
 def _competing(backend: str, problem: Problem, target: Target) -> list[Family]:
@@ -160,10 +175,6 @@ def _competing(backend: str, problem: Problem, target: Target) -> list[Family]:
     suited = registry.suited_families(backend, problem, target)
     can_run = any(heuristic.best_of(family, problem, target) for family in suited)
     return suited if can_run else registry.families_for(backend, target)
-
-
-def _winners(families: Iterable[Family], problem: Problem, target: Target) -> list[Kernel]:
-    return [best.kernel for best in _estimated_winners(families, problem, target)]
 
 
 def _estimated_winners(

@@ -11,7 +11,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target, target_of
 from hybrid_fp4.dispatch import heuristic, moe, runners, tuning, verdicts
 from hybrid_fp4.dispatch.compile import build_all, build_cases
-from hybrid_fp4.dispatch.plan import choices, choose, resolve_backend
+from hybrid_fp4.dispatch.plan import choices, choose, measured_gather, resolve_backend
 from hybrid_fp4.dispatch.self_check import CannotCheckError
 
 Work = list[tuple[Kernel, Problem]]
@@ -45,12 +45,12 @@ def needed(
 ) -> Work:
     """Each problem's kernels, each with the smallest and the largest M that gets it.
 
-    A gathered problem stands for its usual form too, at each M where that runs instead.
+    For a gathered problem, that includes the GEMM on copied tokens, wherever it is the faster.
     """
     work: Work = []
     for problem, limit in most_rows.items():
         served: dict[tuple[Kernel, bool], list[Problem]] = {}
-        for sized, card in _samples(problem, limit, target):
+        for sized, card in _samples(problem, limit, target, backend):
             jobs = (job for job in _attempts(sized, card, backend) if job[0] not in unusable)
             if job := next(jobs, None):
                 kernel, posed = job
@@ -63,14 +63,16 @@ def needed(
 
 
 def _attempts(problem: Problem, target: Target, backend: str) -> Iterator[tuple[Kernel, Problem]]:
-    """In the order that a call tries them."""
-    if problem.a_gathered and moe.is_estimated_faster(problem, target, backend):
+    """In the order that a call tries them. The winner of a card's table may gather at any M."""
+    if problem.a_gathered and (target.name or moe.is_estimated_faster(problem, target, backend)):
         yield choose(problem, target, backend).kernel, problem
     usual = problem.ungathered()
     yield from ((kernel, usual) for kernel, _ in choices(usual, target, backend))
 
 
-def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Problem, Target]]:
+def _samples(
+    problem: Problem, limit: int, target: Target, backend: str
+) -> Iterator[tuple[Problem, Target]]:
     """The M at which the choice can change: both ends of each range of M that shares a ranking,
     and each M of the tuning table that can serve a call up to `limit`.
 
@@ -87,6 +89,9 @@ def _samples(problem: Problem, limit: int, target: Target) -> Iterator[tuple[Pro
         for m in tuning.times_by_m(target.name, timed):
             if m <= 2 * limit:
                 yield timed.with_m(m), target
+                gathered = timed.with_m(m)._replace(a_picks=problem.a_picks)
+                if problem.a_gathered and measured_gather(gathered, target, backend):
+                    yield gathered, target
 
 
 def _build(work: Work, target: Target) -> set[Kernel]:

@@ -95,9 +95,10 @@ def _load(
                 runner = ClusterFallback(runner, smaller)
             return runner, is_final
         except UnsupportedError as error:
+            if backend == "auto":
+                warn_once(kernel.backend if is_final else "capture", str(error))
             if backend != "auto" or problem.a_gathered:
                 raise
-            warn_once(kernel.backend if is_final else "capture", str(error))
     raise AssertionError("the reference runs everything")
 
 
@@ -143,7 +144,7 @@ def _doubt_about(kernel: Kernel, target: Target, device: torch.device) -> str | 
 
 
 def warn_once(topic: str, message: str) -> None:
-    _warn(topic, f"goes on with a slower back end, because {message}")
+    _warn(topic, f"goes on with a slower kernel, because {message}")
 
 
 def _warn(topic: str, message: str) -> None:

@@ -30,9 +30,10 @@ class StreamK(NamedTuple):
         return self.workers + self.tiles
 
 
-def stream_last_wave(tiles: int, k_blocks: int, sms: int) -> StreamK:
-    rest = tiles % sms
-    workers = min(sms, rest * min(k_blocks // _FEWEST_K_BLOCKS, _MOST_PARTS))
+def stream_last_wave(tiles: int, k_blocks: int, wave: int) -> StreamK:
+    """`wave` is the number of CTAs that the GPU runs at once."""
+    rest = tiles % wave
+    workers = min(wave, rest * min(k_blocks // _FEWEST_K_BLOCKS, _MOST_PARTS))
     if workers <= rest:
         return StreamK()
     # If the workers divide evenly among the tiles, none of them writes partial sums for two tiles.
@@ -49,13 +50,15 @@ def describe_reduce(
     schedule: Schedule,
     inputs: GroupInputs,
     stream_k: Struct,
-    in_fp8: bool,
+    mma_format: str,
 ) -> Launch:
     """One large CTA for each SM, since small ones would crowd onto those that finish first."""
-    warps = 24 if problem.dual else 32  # A gate needs more than 64 registers.
+    wide_stores = has_wide_stores(problem)
+    # With 32 warps a thread has 64 registers, which is too few for these two epilogues.
+    warps = 24 if problem.dual or (problem.a_row_scales and not wide_stores) else 32
     defines = problem_defines(problem) | {
-        "FP8": int(in_fp8),
-        "WIDE_STORES": int(has_wide_stores(problem)),
+        "MMA_FORMAT": mma_format,
+        "WIDE_STORES": int(wide_stores),
         "WARPS": warps,
     }
     return Launch(

@@ -78,7 +78,7 @@ def gate_and_up(call: MoeCall) -> Spread:
 
 
 def _with_gather(call: MoeCall, problem: Problem, backend: str) -> Spread | None:
-    """None if no kernel that gathers can be loaded. The usual GEMM then warns or raises.
+    """None if no kernel that gathers can be loaded.
 
     No row's quantization depends on another row, so tokens are quantized once, before the gather.
     """

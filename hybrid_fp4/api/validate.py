@@ -76,7 +76,7 @@ def check_call(call: Call) -> Checked:
 
 
 def bias_pair(bias: object) -> Biases:
-    """The `bias` of a dual product."""
+    """The `bias` of a dual GEMM."""
     if not isinstance(bias, (list, tuple)):
         raise TypeError(f"bias must be a pair (bias1, bias2), got {describe(bias)}")
     if len(bias) != 2:
@@ -163,7 +163,7 @@ def check_rows(rows: int, n: int, k: int) -> None:
 
 
 def check_operand(name: str, shape: Sequence[int]) -> None:
-    """The limits of a [rows, K] or [L, rows, K] on either side of a product."""
+    """The limits of a [rows, K] or [L, rows, K] on either side of a GEMM."""
     matrices, k = shape[0] if len(shape) == 3 else 1, shape[-1]
     rows = matrices * shape[-2]
     if matrices > MAX_BATCH or rows > MAX_ROWS or k > MAX_K or rows * k > MAX_VALUES:

@@ -199,7 +199,7 @@ def split_shapes(words: Sequence[str]) -> list[str]:
 
 
 def parse_shape(text: str, a_format: str = "fp4") -> Problem:
-    """The inverse of `str(problem)`. The op may be left out for a plain or grouped product."""
+    """The inverse of `str(problem)`. The op may be left out for a plain or grouped GEMM."""
     match = _SHAPE.fullmatch(text.strip().lower())
     if match is None:
         raise ValueError(

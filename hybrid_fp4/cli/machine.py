@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch.utils import collect_env
 
 from hybrid_fp4.bench import stand_in
 from hybrid_fp4.core.errors import UnsupportedError
@@ -63,6 +64,7 @@ def facts(target: Target) -> dict[str, str]:
     """What a bug report needs. None of it names the user or the host."""
     return {
         "GPU": f"{target.name}, {target.arch}, {target.sms} SMs",
+        "driver": str(collect_env.get_nvidia_driver_version(collect_env.run)),
         "CUDA": str(torch.version.cuda),
         "Python": platform.python_version(),
         "system": platform.platform(),

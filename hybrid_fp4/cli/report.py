@@ -3,12 +3,14 @@
 import argparse
 from pathlib import Path
 
+import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
 from hybrid_fp4.bench import measure, suites
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.cli import check, machine
+from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import self_check
 
 
@@ -42,13 +44,23 @@ def run(options: argparse.Namespace) -> int:
 
         # The benchmark forces each back end, so it could run a kernel that has just crashed.
         for a_format in () if failures else ("bf16", "fp4"):
-            jobs = [suites.job_for("short", shape, a_format, False) for shape in suites.SHORT]
-            measure.build_ahead(jobs, target)
-            rows = [
-                measure.measure_on_gpu(job, target, device)
-                for job in tqdm(jobs, f"timing {a_format}", leave=False, disable=None)
-            ]
             write(f"## Times with {a_format} activations")
-            write(Report(target.name, a_format, machine.library_versions(), rows).text("github"))
+            try:
+                write(_times(a_format, target, device))
+            except RuntimeError as error:
+                write(f"The benchmark FAILED: {error}")
+                summary += " The benchmark failed."
+                failures += 1
+                break
     print(f"{summary} Please send us {options.out}")
     return 1 if failures else 0
+
+
+def _times(a_format: str, target: Target, device: torch.device) -> str:
+    jobs = [suites.job_for("short", shape, a_format, False) for shape in suites.SHORT]
+    measure.build_ahead(jobs, target)
+    rows = [
+        measure.measure_on_gpu(job, target, device)
+        for job in tqdm(jobs, f"timing {a_format}", leave=False, disable=None)
+    ]
+    return Report(target.name, a_format, machine.library_versions(), rows).text("github")

@@ -12,7 +12,7 @@ from hybrid_fp4.core.target import Target
 
 Runner = Callable[[Sequence[Operands]], None]
 """Fills each group's `out`, on the current stream of the current device. One that needs only the
-call's words (see `core.words`) also has a method `start(words)`."""
+call's words (see `core.launch_args`) also has a method `start(words)`."""
 
 
 class Binary(NamedTuple):

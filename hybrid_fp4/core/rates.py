@@ -7,7 +7,7 @@ import functools
 from typing import NamedTuple
 
 from hybrid_fp4.core.cost_model import soft_max
-from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.target import WARP_SCHEDULERS, Target
 
 
 class _Published(NamedTuple):
@@ -33,7 +33,6 @@ _CARDS = {
     121: _Published(2.50, 273 / 48, (1024, 2048, 4096)),  # DGX Spark
 }
 _MMA_FLOPS = 2 * 16 * 8 * 16
-_SCHEDULERS = 4
 _DRAM_EFFICIENCY = 0.9
 _UNHIDDEN_SHARE = 0.25
 
@@ -74,7 +73,7 @@ def rates_of(target: Target) -> Rates:
         _HOPPER.gigahertz / card.gigahertz,
         1e-3 / (card.gigabytes_per_second * target.sms * _DRAM_EFFICIENCY),
         {
-            name: _MMA_FLOPS * _SCHEDULERS / speed / card.gigahertz / 1000
+            name: _MMA_FLOPS * WARP_SCHEDULERS / speed / card.gigahertz / 1000
             for name, speed in speeds.items()
             if speed
         },

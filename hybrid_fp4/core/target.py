@@ -8,6 +8,7 @@ import torch
 from hybrid_fp4.core.arithmetic import ceil_div
 
 MAX_CLUSTER = 8
+WARP_SCHEDULERS = 4  # In each SM, each with one tensor core.
 RESERVED_SMEM_BYTES = 1024
 """The shared memory that the driver takes for each CTA."""
 

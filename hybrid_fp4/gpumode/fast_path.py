@@ -2,7 +2,7 @@
 
 `gpumode` needs this, since the views that turn its tuples into operands cost several times as much
 as the GEMM's own host time. A call's tensors are, for each group in turn, those of `FIELDS` that
-it has. A call that is unusual in any way gets no shortcut, and goes through the public product.
+it has. A call that is unusual in any way gets no shortcut, and goes through the public function.
 """
 
 import math

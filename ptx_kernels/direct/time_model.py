@@ -6,10 +6,8 @@ from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.cost_model import constants_for, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.rates import rates_of
-from hybrid_fp4.core.target import Target
+from hybrid_fp4.core.target import WARP_SCHEDULERS, Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
-
-_SCHEDULERS = 4
 
 
 def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
@@ -27,7 +25,7 @@ def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     for number, tokens, k in runs:
         steps = ceil_div(k, BLOCK_K)
         step = _step_time(times, tile, tokens, problem.a_format, resident_warps)
-        step = rates.with_mma_floor(step, mmas / _SCHEDULERS, "fp16")
+        step = rates.with_mma_floor(step, mmas / WARP_SCHEDULERS, "fp16")
         issues.append((number, steps * step + times.warp * tile.warps))
         turns = ceil_div(steps, tile.warps)
         waits.append((number, start + turns * (wait + times.lone_step * step)))

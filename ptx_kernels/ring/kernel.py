@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hybrid_fp4.core import fp8
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import ARCHITECTURES, Target
 from hybrid_fp4.ptx_kernels.base import PtxKernel, unaligned_rows
 from hybrid_fp4.ptx_kernels.ring import launches, time_model
@@ -43,9 +44,10 @@ class RingKernel(PtxKernel):
             return f"{target.arch} has no FP8 mma.sync"
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason
-        if problem.form == "experts" and self.tile[:2] == (40, 256):
+        size = self.tile.block_m, self.tile.weight_rows
+        if problem.form == "experts" and size == (40, 256):
             return "the tile leaves no registers for the search through the offsets"
-        if problem.a_gathered and self.tile[:2] == (128, 256):
+        if problem.a_gathered and size == (128, 256):
             return "the tile leaves no registers for a gather"
         if not self.tile.fits(problem, target):
             return "too few stages of the tile fit in smem"
@@ -53,6 +55,9 @@ class RingKernel(PtxKernel):
             return "the tile's warps cannot share out the copies of a stage this deep"
         if self.streams and problem.form != "dense":
             return "stream-K is for plain and dual GEMMs"
+        schedule = Schedule(self.tile.block_m, self.tile.block_n(problem))
+        if sum(schedule.tiles(problem, group) for group in range(len(problem.shapes))) > 1 << 30:
+            return "a 32-bit index cannot count so many tiles"
         return None
 
     def estimate(self, problem: Problem, target: Target) -> float:

@@ -6,6 +6,7 @@ from hybrid_fp4.core.scale_layout import ATOM_K
 from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels import prepass
+from hybrid_fp4.ptx_kernels.constants import PANEL_TOKENS
 from hybrid_fp4.ptx_kernels.groups import (
     ProgramBuilder,
     atom_rows_spanned,
@@ -13,7 +14,7 @@ from hybrid_fp4.ptx_kernels.groups import (
     problem_defines,
 )
 from hybrid_fp4.ptx_kernels.prepass import GroupInputs, Prepass
-from hybrid_fp4.ptx_kernels.ring.tile import PANEL_TOKENS, TileConfig
+from hybrid_fp4.ptx_kernels.ring.tile import TileConfig
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct
 from hybrid_fp4.ptx_kernels.stream_k import StreamK, describe_reduce, stream_last_wave
@@ -54,9 +55,8 @@ def describe(problem: Problem, target: Target, tile: TileConfig, streams: bool) 
     launches.append(gemm)
     if plan.workers:
         streamed = schedule._replace(block_m=panels * PANEL_TOKENS)
-        launches.append(
-            describe_reduce(problem, target, streamed, groups[0], stream_k, tile.in_fp8)
-        )
+        mma_format = tile.mma_format(problem, target)
+        launches.append(describe_reduce(problem, target, streamed, groups[0], stream_k, mma_format))
     return builder.finish(*launches)
 
 

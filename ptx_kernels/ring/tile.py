@@ -6,13 +6,12 @@ from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K
 from hybrid_fp4.core.target import RESERVED_SMEM_BYTES, Target
+from hybrid_fp4.ptx_kernels.constants import FP8_TABLE_BYTES, PANEL_TOKENS
 from hybrid_fp4.ptx_kernels.groups import atom_rows_spanned
 from hybrid_fp4.ptx_kernels.prepass import Prepass
 
 MMA_ROWS = 16
-PANEL_TOKENS = 8
 
-_FP8_TABLE_BYTES = 4096
 _MOST_STAGES = 8
 _BLOCK_SCALED_MMA = (120, 121)
 
@@ -56,9 +55,9 @@ class TileConfig(NamedTuple):
         return self.k_warps * step_atoms * ATOM_K
 
     def widths(self, problem: Problem) -> range:
-        """The numbers of tokens that have a main loop. A tile runs the first that fits.
+        """The numbers of tokens that have a main loop. A tile runs the narrowest that holds it.
 
-        A dense GEMM with under half of `block_m` tokens has a smaller tile, so it needs fewer.
+        A dense GEMM gets no loop for half of `block_m` or less, since a smaller tile serves that.
         """
         step = PANEL_TOKENS if self.block_m <= 48 else 2 * PANEL_TOKENS
         if problem.form == "dense":
@@ -88,7 +87,7 @@ class TileConfig(NamedTuple):
 
     def smem_bytes(self, problem: Problem, target: Target) -> int:
         ring = self.stages(problem, target) * self.stage_bytes(problem, target)
-        return self.in_fp8 * _FP8_TABLE_BYTES + max(ring, self._partial_bytes)
+        return self.in_fp8 * FP8_TABLE_BYTES + max(ring, self._partial_bytes)
 
     @property
     def _partial_bytes(self) -> int:
@@ -97,4 +96,4 @@ class TileConfig(NamedTuple):
 
     def _room(self, target: Target) -> int:
         share = (target.smem_bytes + RESERVED_SMEM_BYTES) // self.ctas_per_sm - RESERVED_SMEM_BYTES
-        return share - self.in_fp8 * _FP8_TABLE_BYTES
+        return share - self.in_fp8 * FP8_TABLE_BYTES

@@ -21,11 +21,10 @@ from hybrid_fp4.core.cost_model import (
 )
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.rates import rates_of
-from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels.ring.tile import PANEL_TOKENS, TileConfig
+from hybrid_fp4.core.target import WARP_SCHEDULERS, Target
+from hybrid_fp4.ptx_kernels.constants import PANEL_TOKENS
+from hybrid_fp4.ptx_kernels.ring.tile import TileConfig
 from hybrid_fp4.ptx_kernels.stream_k import stream_last_wave
-
-_SCHEDULERS = 4
 
 
 class _Step(NamedTuple):
@@ -97,7 +96,7 @@ def _stage_time(
     for L2 to deliver the bytes, and for a copy to arrive."""
     rates, mma_format = rates_of(target), tile.mma_format(problem, target)
     step, panels, row_tiles = _STEPS[mma_format], width / PANEL_TOKENS, tile.warp_row_tiles
-    warps = ceil_div(tile.warps * resident, _SCHEDULERS)
+    warps = ceil_div(tile.warps * resident, WARP_SCHEDULERS)
     mmas = step.mmas * panels * row_tiles
     copied = tile.stage_bytes(problem, target, round(width))
 

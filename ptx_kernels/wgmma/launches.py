@@ -67,8 +67,8 @@ def describe(
     )
     launches.append(gemm)
     if plan.workers:
-        in_fp8 = tile.route == "fp8"
-        launches.append(describe_reduce(problem, target, schedule, groups[0], stream_k, in_fp8))
+        mma_format = tile.mma_format(problem)
+        launches.append(describe_reduce(problem, target, schedule, groups[0], stream_k, mma_format))
     return builder.finish(*launches)
 
 
@@ -148,7 +148,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "FUSED": int(tile.route == "fused"),
         "PREPASS": int(tile.has_prepass(problem)),
         "GATHERED": int(problem.a_gathered),
-        "FP8": int(tile.route == "fp8"),
+        "MMA_FORMAT": tile.mma_format(problem),
         "WHOLE_K_BLOCKS": int(all(k % tile.block_k(problem) == 0 for _, _, k in problem.shapes)),
         "WIDE_STORES": int(has_wide_stores(problem)),
         "STAGING_TOKENS": tile.staging_tokens(problem, target),

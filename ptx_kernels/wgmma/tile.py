@@ -6,15 +6,15 @@ from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K
 from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels.constants import FP8_TABLE_BYTES, PANEL_TOKENS
 from hybrid_fp4.ptx_kernels.groups import atom_rows_spanned, has_wide_stores
 from hybrid_fp4.ptx_kernels.prepass import Prepass
 
 WARPGROUP_ROWS = 64
-PANEL_TOKENS = 8
 WIDTH_STEP = 16
 
 _BARRIER_BYTES = 1024
-_FP8_TABLES_BYTES = 4096 + 2048  # The weights' lookup table, and the tokens' scales.
+_FP8_TABLES_BYTES = FP8_TABLE_BYTES + 2048  # The tokens' scales follow the table.
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
 _NARROWEST_MMA = 32  # A narrower MMA gains nothing, as dequantization sets the pace.
@@ -82,6 +82,11 @@ class TileConfig(NamedTuple):
         """One commit group for each stage needs all its fragments in registers, which only FP8
         has room for, and three warpgroups to hide each other's dequantization."""
         return self.route == "fp8" and self.row_warpgroups == 3
+
+    def mma_format(self, problem: Problem) -> str:
+        if self.route == "fp8":
+            return "e4m3"
+        return "bf16" if problem.a_format == "bf16" else "fp16"
 
     def block_k(self, problem: Problem) -> int:
         """The widest tiles take 64. At 128 only three stages would fit, and no staging buffer."""

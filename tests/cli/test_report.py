@@ -36,6 +36,18 @@ def test_the_report_has_the_faults_or_the_times(monkeypatch, tmp_path, fault):
     assert text.count(" 3.50 ") == (0 if fault else 2 * (len(suites.SHORT) + 1))
 
 
+def test_the_report_has_an_error_of_the_benchmark(monkeypatch, tmp_path):
+    def crash(*_):
+        raise RuntimeError("an illegal instruction")
+
+    monkeypatch.setattr(machine, "target_of", lambda _: RTX)
+    monkeypatch.setattr(check, "results", lambda *_: [])
+    monkeypatch.setattr(measure, "build_all", lambda *_: None)
+    monkeypatch.setattr(measure, "measure_on_gpu", crash)
+    assert cli.main(["report", "--out", str(tmp_path / "report.md")]) == 1
+    assert "FAILED: an illegal instruction" in (tmp_path / "report.md").read_text()
+
+
 def test_a_stand_ins_times_are_labelled():
     report = Report("H200", "bf16", {}, [measure.Row("a", "b", 0, {"auto": 1})], "sm_89")
     assert "H200 standing in for sm_89" in report.text("simple")

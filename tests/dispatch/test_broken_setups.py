@@ -109,7 +109,7 @@ def test_experts_go_on_where_no_kernel_that_gathers_compiles(advice, no_triton, 
     monkeypatch.setattr(moe, "should_gather", lambda *_: True)
     monkeypatch.setattr(helper_kernels, "sort_picks", lambda *_: True)
     monkeypatch.setattr(PtxKernel, "load", too_old)
-    with pytest.warns(UserWarning, match="goes on with a slower back end"):
+    with pytest.warns(UserWarning, match="goes on with a slower kernel"):
         assert torch.equal(layer(*inputs), wanted)
     monkeypatch.setenv("HYBRID_FP4_BACKEND", "ptx")
     with pytest.raises(fp4.UnsupportedError, match="too old"):

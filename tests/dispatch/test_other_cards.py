@@ -8,8 +8,8 @@ from hybrid_fp4.bench import stand_in
 from hybrid_fp4.bench.suites import parse_shape
 from hybrid_fp4.core.rates import rates_of
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.dispatch import moe, registry
-from hybrid_fp4.dispatch.plan import choose
+from hybrid_fp4.dispatch import moe, precompile, registry, tuning
+from hybrid_fp4.dispatch.plan import choices, choose
 
 MMA_SYNC = ["sm_80", "sm_86", "sm_89", "sm_120", "sm_121"]
 TOKENS = (1, 16, 17, 32, 33, 100, 256, 257, 4096)
@@ -65,6 +65,41 @@ def test_many_tokens_are_gathered(arch):
     gathered = parse_shape("grouped_dual_gemm 8192x768x2048 E=128", "bf16")._replace(a_picks=8)
     assert moe.should_gather(gathered, ARCHITECTURES[arch], "auto")
     assert choose(gathered, ARCHITECTURES[arch], "auto").kernel.name.startswith("ring")
+
+
+@pytest.mark.parametrize(
+    ("winner", "gathers"), [("ring_64x256_w8", True), ("direct_16x64_w4", False)]
+)
+def test_a_table_overrules_the_gather(monkeypatch, tmp_path, fresh_caches, winner, gathers):
+    monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
+    target = ARCHITECTURES["sm_89"].with_card("RTX 4090")
+    copied = parse_shape("grouped_dual_gemm 2048x768x2048 E=128", "bf16")
+    problem = moe.MoeProblem(copied, copied, top_k=8)
+    untuned = moe.plan(problem, target, "auto").gate_up
+    assert untuned.a_gathered
+    assert choose(untuned, target, "auto").kernel.name != winner
+
+    entry = {tuning.key_of(copied): {winner: 1.0}}
+    tuning.update_table(tuning.user_table_path(target.name), target.name, entry)
+    fresh_caches()
+    tuned = moe.plan(problem, target, "auto").gate_up
+    kernel = choose(tuned, target, "auto").kernel
+    assert (kernel.name, tuned.a_gathered) == (winner, gathers)
+    warmed = precompile.needed({untuned: 2048}, target, "auto", set())
+    assert (kernel, gathers) in {(kernel, posed.a_gathered) for kernel, posed in warmed}
+
+
+def test_a_kernel_that_fails_its_check_has_runners_up():
+    problem = parse_shape("512x4096x14336", "bf16")
+    names = [kernel.name for kernel, _ in choices(problem, ARCHITECTURES["sm_120"], "auto")]
+    assert [name.split("_")[0] for name in names[:4]] == ["ring", "ring", "ring", "sliced"]
+    assert len(set(names)) == len(names)
+
+
+def test_a_tile_declines_more_tiles_than_it_can_count():
+    target = ARCHITECTURES["sm_89"]
+    problem = parse_shape(f"dual_gemm {2**20}x{2**17}x32", "bf16")
+    assert "32-bit" in registry.kernels_by_name(target)["ring_8x16_w8"].declines(problem, target)
 
 
 @pytest.mark.parametrize("arch", stand_in.ARCHITECTURES_WITH_STAND_IN)

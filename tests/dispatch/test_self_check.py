@@ -182,6 +182,9 @@ def test_the_check_command(capsys):
 @pytest.mark.gpu
 def test_triton_passes_the_check_that_other_gpus_give_it(new_process, monkeypatch, tmp_path):
     monkeypatch.setattr(verdicts, "is_required", lambda kernel, _: kernel.backend == "triton")
-    monkeypatch.setattr(plan, "_suited", lambda *_: [])
+    suited = registry.suited_families
+    monkeypatch.setattr(
+        registry, "suited_families", lambda name, *a: [] if name == "ptx" else suited(name, *a)
+    )
     assert run_auto() == ("triton", [])
     assert len(list(tmp_path.glob("checks/*.json"))) == 1

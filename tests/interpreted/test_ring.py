@@ -56,6 +56,24 @@ def test_the_schedule_does_not_matter(arch, name, case, schedule):
     check(arch, name, case, schedule)
 
 
+@pytest.mark.parametrize(
+    ("arch", "name", "options"),
+    [
+        ("sm_80", "ring_32x128_w8_streamk", {"a_format": "bf16"}),
+        ("sm_89", "ring_32x128_w8_streamk", {}),
+        ("sm_121", "ring_32x128_w8_streamk", {}),
+        ("sm_120", "ring_32x128_w8_streamk", {"gate": "silu", **_SCALED}),
+        ("sm_120", "ring_64x128_w8_fp8_streamk", {"allow_fp8": True}),
+    ],
+    ids=str,
+)
+def test_stream_k_scales_the_sums_of_each_main_loop(arch, name, options):
+    case, target = dense(21, 56, 1056, **options), ARCHITECTURES[arch]._replace(sms=3)
+    launches = kernels_by_name(target)[name].program(case.problem, target).launches
+    assert launches[-1].source.entry == "reduce"
+    check(arch, name, case)
+
+
 @pytest.mark.parametrize("tokens", range(1, 81, 13))
 def test_each_width_has_a_right_loop(tokens):
     check("sm_89", "ring_80x128_w4", experts(tokens, 8, 160, (tokens,), a_format="bf16"))

@@ -17,6 +17,8 @@ def samples():
     """Kernels from all over each family's list, with the targets and the cases in turn."""
     for family in (family for family in registry.FAMILIES if family.backend == "ptx"):
         targets = [t for t in ARCHITECTURES.values() if t.capability in family.capabilities]
+        if nvrtc_version() < (13, 0):
+            targets = [target for target in targets if target.capability != 110]  # New in CUDA 13.
         turns = max(_PER_FAMILY, len(targets))
         for turn in range(turns):
             kernel = family.kernels[turn * (len(family.kernels) - 1) // (turns - 1)]

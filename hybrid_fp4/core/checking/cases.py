@@ -107,6 +107,9 @@ _WHOLE_ATOM_CASES = (
     experts(330, 136, 1280, (0, 1, 1, 130, 90, 301), gate="silu", bias=True),
 )
 
+# The ring has such a loop too. With so few tiles and so long a K, stream-K shares out every tile.
+_MODEL_LIKE_CASES = (dense(45, 200, 1344, a_format="bf16"),)
+
 # A ring that wraps, an expert with several tiles, empty ones, and rows that belong to none.
 _GATHERED_CASES = (
     experts(700, 200, 1824, (0, 1, 1, 130, 90, 670), gate="silu", bias=True, a_format="bf16"),
@@ -116,6 +119,7 @@ _GATHERED_CASES = (
 
 def cases_for(kernel: Kernel, target: Target) -> Iterator[Case]:
     every = _CASES + _WHOLE_ATOM_CASES * (kernel.backend == "triton" and target.has_fp4_cores)
+    every += _MODEL_LIKE_CASES * (kernel.backend == "ptx" and target.capability != 90)
     cases = (c._replace(problem=c.problem._replace(allow_fp8=kernel.rounds_to_fp8)) for c in every)
     return (case for case in cases if kernel.declines(case.problem, target) is None)
 

@@ -21,11 +21,14 @@ struct Fp8Scales {
 };
 
 // The factors that the epilogue must apply to the sums. The prepass puts all of an FP8 token's
-// factors into its scale.
+// factors into its scale. Only operands that were dequantized to 16 bits need a gain.
 template <typename Options>
 struct AccScaling {
-  static constexpr bool kScalesTokens = Options::kFp8 || Options::kAFormat == Format::fp4;
-  static constexpr float kAccGain = Options::kFp8 ? 1.0f : kAccGainOf<Options::kAFormat>;
+  static constexpr bool kFp8 = Options::kMmaFormat == Format::e4m3;
+  // The tensor cores apply the block scales of NVFP4 operands themselves.
+  static constexpr bool kBlockScaled = Options::kMmaFormat == Format::fp4;
+  static constexpr bool kScalesTokens = kFp8 || Options::kAFormat == Format::fp4;
+  static constexpr float kAccGain = kFp8 || kBlockScaled ? 1.0f : kAccGainOf<Options::kAFormat>;
 };
 
 constexpr int kFp32Bias = 127, kFp32MantissaBits = 23;

@@ -1,4 +1,5 @@
-// cp.async: each thread copies 16 bytes from global memory to smem, through the generic proxy.
+// cp.async: each thread copies up to 16 bytes from global memory to smem, through the generic
+// proxy.
 #pragma once
 
 #include "ptx/global.cuh"

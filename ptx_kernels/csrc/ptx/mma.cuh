@@ -1,4 +1,5 @@
-// The warp-level MMA: 16 rows by 8 columns, 16 of K, with both operands in registers.
+// The warp-level MMA: 16 rows by 8 columns, with both operands in registers. One MMA covers 16
+// values of K in 16 bits, 32 in FP8 and 64 in NVFP4.
 #pragma once
 
 #include "ptx/floats.cuh"

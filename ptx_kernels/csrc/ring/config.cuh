@@ -11,12 +11,9 @@ constexpr int kAtomCodeBytes = kAtomK / 2;  // One row's codes under one atom of
 constexpr int kChunkBytes = 16;             // One cp.async.
 
 template <typename Options>
-struct RingConfig : Options {
-  // The tensor cores apply the block scales of NVFP4 operands themselves.
-  static constexpr bool kBlockScaled = Options::kMmaFormat == Format::fp4;
-  static constexpr bool kFp8 = Options::kMmaFormat == Format::e4m3;
-  static constexpr bool kScalesTokens = kFp8 || Options::kAFormat == Format::fp4;
-  static constexpr float kAccGain = kFp8 || kBlockScaled ? 1.0f : kAccGainOf<Options::kAFormat>;
+struct RingConfig : Options, AccScaling<Options> {
+  using AccScaling<Options>::kFp8;
+  using AccScaling<Options>::kBlockScaled;
 
   static constexpr int kWarps = Options::kRowWarps * Options::kKWarps;
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -25,10 +22,11 @@ struct RingConfig : Options {
   static constexpr int kBlockN = kWeightRows / Options::kMatrices;
   static constexpr int kPanels = Options::kBlockM / kPanelTokens;
 
-  // Whether a thread's accumulators and operands leave a dozen of its registers free.
-  static constexpr bool kHasSpareRegisters =
-      Options::kWarpRowTiles * kPanels * 6 + 80 <= 65536 / kThreads / Options::kCtasPerSm &&
-      Options::kWarpRowTiles * kPanels < 32;
+  // Whether the epilogue's scales and biases can stay in registers during the main loop. A thread
+  // needs about 6 registers for each 16 x 8 MMA tile and 80 besides. Both numbers are from ptxas.
+  static constexpr int kMmaTiles = Options::kWarpRowTiles * kPanels;
+  static constexpr int kMostRegisters = 65536 / kThreads / Options::kCtasPerSm;
+  static constexpr bool kHasSpareRegisters = kMmaTiles * 6 + 80 <= kMostRegisters && kMmaTiles < 32;
 
   // A step is the K that a warp multiplies between two barriers. A stage has one for each K warp.
   static constexpr int kStepAtoms = kFp8 || kBlockScaled ? 2 : 1;

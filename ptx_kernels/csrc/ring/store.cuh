@@ -1,4 +1,5 @@
-// A tile's way out: to the output, or to stream-K's partial sums. Warps that split K add up first.
+// Writes a finished tile to the output, or to stream-K's partial sums. Warps that split K first add
+// up their sums in smem.
 #pragma once
 
 #include "epilogue/store.cuh"

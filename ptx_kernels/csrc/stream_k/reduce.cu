@@ -1,6 +1,6 @@
 // Adds up the partial sums of stream-K, in the order of the workers, and writes the output.
 //
-// A warp takes panels as a consumer warp of the GEMM held them. The tile's size is a run-time
+// A lane takes the sums that one lane of the GEMM held. The tile's size is a run-time
 // value, so that one binary follows all of the GEMM's.
 #include "epilogue/warp.cuh"
 #include "ptx/control.cuh"
@@ -8,7 +8,8 @@
 
 // ptx_kernels/stream_k.py sets the macros.
 struct Options : ProblemOptions {
-  static constexpr bool kFp8 = FP8, kGathered = false;
+  static constexpr Format kMmaFormat = Format::MMA_FORMAT;  // Of the GEMM that left the sums.
+  static constexpr bool kGathered = false;
   static constexpr bool kWideStores = WIDE_STORES;
   static constexpr int kWarps = WARPS;
 };
@@ -24,7 +25,7 @@ struct Params {
 
 constexpr int kPanelsAtOnce = 2, kPartsAtOnce = 4;
 
-// A unit is kPanelsAtOnce panels of one consumer warp.
+// A unit is kPanelsAtOnce panels of 16 weight rows.
 DEVICE void reduce_unit(const Params& params, uint32_t unit) {
   const StreamK& stream_k = params.stream_k;
   const uint32_t panels = params.block_m / kPanelTokens, units = ceil_div(panels, kPanelsAtOnce);

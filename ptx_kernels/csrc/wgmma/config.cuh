@@ -20,7 +20,7 @@ template <typename Options>
 struct WgmmaConfig : Options, AccScaling<Options> {
   using Stage = wgmma::Stage<WgmmaConfig>;
 
-  static_assert(!Options::kFp8 || (Options::kPrepass && Options::kPermuted));
+  static_assert(!AccScaling<Options>::kFp8 || (Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kFused || (!Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kGathered || (Options::kPrepass && Options::kForm == Form::experts));
   static_assert(Options::kBlockK == 128 || !Options::kPermuted, "K is permuted in blocks of 128");
@@ -35,9 +35,7 @@ struct WgmmaConfig : Options, AccScaling<Options> {
   // Up to 16 tokens mma.sync is faster, since a wgmma would outlast the dequantization that feeds
   // it.
   static constexpr bool kUsesWgmma = Options::kBlockM > 16;
-  static constexpr Format kMmaFormat =
-      Options::kFp8 ? Format::e4m3 : kMmaFormatOf<Options::kAFormat>;
-  static constexpr int kMmasPerStage = Options::kBlockK * kBytesOf<kMmaFormat> / 32;
+  static constexpr int kMmasPerStage = Options::kBlockK * kBytesOf<Options::kMmaFormat> / 32;
   static constexpr bool kPackedTokens = Options::kFused && Options::kAFormat == Format::fp4;
 
   static constexpr int kOperandMaps = Options::kMatrices + !Options::kGathered;

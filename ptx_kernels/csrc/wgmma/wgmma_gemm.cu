@@ -27,7 +27,7 @@ struct Options : ProblemOptions {
   static constexpr bool kFused = FUSED;        // This kernel permutes them itself.
   static constexpr bool kPrepass = PREPASS;    // The tokens come from prepass.cu.
   static constexpr bool kGathered = GATHERED;  // It wrote each token once, not each pick.
-  static constexpr bool kFp8 = FP8;
+  static constexpr Format kMmaFormat = Format::MMA_FORMAT;
 
   static constexpr bool kWholeKBlocks = WHOLE_K_BLOCKS;
   // Output rows are whole 16 bytes of 16-bit values.
