@@ -6,18 +6,10 @@ Its first GEMM either gathers each pick's token itself, or reads copies that `sp
 import functools
 from typing import NamedTuple
 
-from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import heuristic, registry
 from hybrid_fp4.dispatch.plan import choose
-
-
-class MoeProblem(NamedTuple):
-    """An MoE layer without its data. Both GEMMs have a row for each pick."""
-
-    gate_up: Problem
-    down: Problem
-    top_k: int
 
 
 class MoePlan(NamedTuple):

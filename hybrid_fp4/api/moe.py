@@ -14,12 +14,11 @@ from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import FLOAT_NAMES
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.reference.routing import Spread
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.core.tensor import as_global_scale
 from hybrid_fp4.dispatch import helper_kernels, moe
-from hybrid_fp4.dispatch.moe import MoeProblem
 from hybrid_fp4.dispatch.plan import resolve_backend
 
 

@@ -110,3 +110,11 @@ class Problem(NamedTuple):
         elif self.count > 1:
             sizes += f" L={self.count}"
         return f"{self.op} {sizes}"
+
+
+class MoeProblem(NamedTuple):
+    """An MoE layer without its data. Both GEMMs have a row for each pick."""
+
+    gate_up: Problem
+    down: Problem
+    top_k: int

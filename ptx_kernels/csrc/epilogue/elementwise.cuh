@@ -16,13 +16,14 @@ struct Channel {
 template <typename Config>
 struct Epilogue {
   // `which` is 1 for the up matrix of a dual GEMM.
+  template <bool kFromL2 = false>
   static DEVICE Channel load_channel(const Group& group, const Tile& tile, int which, int column) {
     Channel channel;
     if (tile.is_zero || column >= group.n) return channel;
-    channel.scale = group.weights(which).global_scale_of(tile.matrix, column);
+    channel.scale = load_value<kFromL2>(&group.weights(which).global_scale_of(tile.matrix, column));
     const Bias& bias = group.bias_of(which);
     if (bias.data != nullptr) {
-      channel.bias = load_float(bias.data, bias.index_of(tile.matrix, column), Format(bias.format));
+      channel.bias = load_float<kFromL2>(bias.data, bias.index_of(tile.matrix, column), Format(bias.format));
     }
     return channel;
   }

@@ -156,9 +156,16 @@ DEVICE uint32_t max_xorsign_abs_nan_x2(uint32_t first, uint32_t second) {
   return pair;
 }
 
+// A load before griddepcontrol.wait must bypass L1, whose lines may be stale until then.
+template <bool kFromL2, typename Value>
+DEVICE Value load_value(const Value* address) {
+  return kFromL2 ? __ldcg(address) : *address;
+}
+
+template <bool kFromL2 = false>
 DEVICE float load_float(const void* values, int64_t index, Format format) {
-  if (format == Format::fp32) return static_cast<const float*>(values)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(values)[index];
+  if (format == Format::fp32) return load_value<kFromL2>(static_cast<const float*>(values) + index);
+  const uint16_t bits = load_value<kFromL2>(static_cast<const uint16_t*>(values) + index);
   return format == Format::fp16 ? cvt_f32_f16(bits) : cvt_f32_bf16(bits);
 }
 

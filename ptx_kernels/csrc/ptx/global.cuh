@@ -53,6 +53,25 @@ class GlobalAddress {
                  : "memory");
   }
 
+  // These bypass L1, whose lines may be stale until griddepcontrol.wait.
+  DEVICE void load_from_l2(uint32_t (&words)[4]) const {
+    asm volatile("ld.global.cg.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(bits_)
+                 : "memory");
+  }
+
+  DEVICE void load_from_l2(uint32_t (&words)[2]) const {
+    asm volatile("ld.global.cg.L2::256B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(bits_)
+                 : "memory");
+  }
+
+  DEVICE void load_from_l2(uint32_t (&words)[1]) const {
+    asm volatile("ld.global.cg.L2::256B.u32 %0, [%1];" : "=r"(words[0]) : "l"(bits_) : "memory");
+  }
+
   DEVICE void load(uint32_t (&words)[4]) const {
     asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

@@ -4,6 +4,7 @@
 // and then quantizes last to first, so a row of one chunk is read only once. The CTAs of the rows
 // that pad a matrix to whole atoms write zero scales.
 #include "common/sf_layout.cuh"
+#include "quantize/params.cuh"
 #include "quantize/rounding.cuh"
 
 constexpr int kMaxThreads = kWarpSize * kWarpSize;

@@ -5,6 +5,7 @@
 // are 16 adjacent bytes. A CTA takes a tile of kTileRuns runs by kTileBlocks blocks of 16 values,
 // and a thread takes one block from each row of a run. A line is a row of such tiles.
 #include "common/group.cuh"
+#include "quantize/params.cuh"
 #include "quantize/rounding.cuh"
 
 constexpr int kTileBlocks = TILE_BLOCKS;

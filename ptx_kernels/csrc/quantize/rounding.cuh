@@ -5,7 +5,7 @@
 // large power of two, which makes the fp32 adder drop the low bits, ties to even.
 #pragma once
 
-#include "quantize/params.cuh"
+#include "quantize/magnitude.cuh"
 
 constexpr int kBlockValues = 16;
 constexpr int kBlockVectors = kBlockValues / kVectorValues;
