@@ -56,7 +56,8 @@ def describe_reduce(
     wide_stores = has_wide_stores(problem)
     # With 32 warps a thread has 64 registers, which is too few for these two epilogues.
     warps = 24 if problem.dual or (problem.a_row_scales and not wide_stores) else 32
-    defines = problem_defines(problem) | {
+    defines: dict[str, int | str] = {
+        **problem_defines(problem),
         "MMA_FORMAT": mma_format,
         "WIDE_STORES": int(wide_stores),
         "WARPS": warps,

@@ -134,7 +134,8 @@ def _row_windows(base: Word, rows: int, row_bytes: int, box_rows: int, box_bytes
 def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
     registers = tile.registers(problem)
     mmas_per_group, groups_in_flight = tile.commit_groups(problem)
-    defines = problem_defines(problem) | {
+    defines: dict[str, int | str] = {
+        **problem_defines(problem),
         "BLOCK_M": tile.block_m,
         "BLOCK_K": tile.block_k(problem),
         "NARROWEST_MMA": tile.widths(problem)[0],
