@@ -1,6 +1,7 @@
 """The choice of how an MoE layer runs.
 
-Its first GEMM either gathers each pick's token itself, or reads copies that `spread` has written.
+For few tokens, each pick is a GEMV. Otherwise the picks are sorted, and the first GEMM either
+gathers each pick's token itself, or reads copies that `spread` has written.
 """
 
 import functools
@@ -29,6 +30,14 @@ class MoePlan(NamedTuple):
     @property
     def gemms(self) -> list[Problem]:
         return [self.gate_up, self.down]
+
+
+@functools.lru_cache(maxsize=4096)
+def should_run_gemvs(problem: MoeProblem, target: Target, backend: str) -> bool:
+    """Not where a tuning table has found Triton's GEMM faster than every PTX kernel."""
+    if backend not in ("auto", "ptx") or not registry.MOE_GEMV.suits(problem, target):
+        return False
+    return choose(problem.gate_up, target, backend).kernel.backend == "ptx"
 
 
 def plan(problem: MoeProblem, target: Target, backend: str) -> MoePlan:

@@ -7,12 +7,14 @@ from tqdm import tqdm
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Kernel
-from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.target import Target, target_of
 from hybrid_fp4.dispatch import heuristic, moe, runners, tuning, verdicts
 from hybrid_fp4.dispatch.compile import build_all, build_cases
 from hybrid_fp4.dispatch.plan import choices, choose, measured_gather, resolve_backend
 from hybrid_fp4.dispatch.self_check import CannotCheckError
+from hybrid_fp4.ptx_kernels.moe_gemv.kernel import MOST_TOKENS
+from hybrid_fp4.ptx_kernels.moe_gemv.operands import Routing
 
 Work = list[tuple[Kernel, Problem]]
 
@@ -32,6 +34,19 @@ def prepare(most_rows: Mapping[Problem, int], device: torch.device) -> None:
     # This also gives the warning or the error of a kernel that could not be used.
     for _, problem in work:
         runners.runner_for(problem, device, backend)
+
+
+def prepare_gemvs(layer: MoeProblem, max_tokens: int, device: torch.device) -> None:
+    """For up to `max_tokens` tokens, each with up to `layer.top_k` picks."""
+    target, backend = target_of(device), resolve_backend("auto")
+    for tokens in range(1, min(max_tokens, MOST_TOKENS) + 1):
+        for top_k in range(1, layer.top_k + 1):
+            problem = MoeProblem(
+                layer.gate_up.with_m(tokens * top_k), layer.down.with_m(tokens * top_k), top_k
+            )
+            if moe.should_run_gemvs(problem, target, backend):
+                # The router's types are run-time arguments, so any will do.
+                runners.moe_gemv_for(problem, Routing(True, "fp32", top_k), device, backend)
 
 
 def build_and_check(work: Work, target: Target, device: torch.device) -> set[Kernel]:

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Mapping
 
-from hybrid_fp4.core.kernel import Family, Kernel
+from hybrid_fp4.core.kernel import Family, Kernel, Named
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.reference.gemm import ReferenceKernel
 from hybrid_fp4.core.target import Target, missing_gpu
 from hybrid_fp4.dispatch.heuristic import rank
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
+from hybrid_fp4.ptx_kernels.moe_gemv import kernel as moe_gemv
 from hybrid_fp4.ptx_kernels.ring import kernel as ring
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
@@ -26,6 +27,8 @@ FAMILIES: tuple[Family, ...] = (
     sliced.FAMILY,
 )
 REFERENCE = ReferenceKernel()
+MOE_GEMV = moe_gemv.KERNEL
+"""It runs a whole MoE layer, so it is in no family of GEMMs."""
 
 BACKENDS = ("ptx", "triton", "reference")
 GPU_BACKENDS = BACKENDS[:2]
@@ -54,12 +57,17 @@ def gpu_kernels(target: Target) -> list[Kernel]:
     return [kernel for backend in GPU_BACKENDS for kernel in kernels_for(backend, target)]
 
 
-def family_of(kernel: Kernel) -> Family:
+def family_of(kernel: Named) -> Family:
     return _families_by_kernel()[kernel]
 
 
+def run_on(kernel: Named) -> frozenset[int]:
+    """Where the kernel has passed the GPU tests on hardware."""
+    return MOE_GEMV.run_on if kernel == MOE_GEMV else family_of(kernel).run_on
+
+
 @functools.cache
-def _families_by_kernel() -> dict[Kernel, Family]:
+def _families_by_kernel() -> dict[Named, Family]:
     return {kernel: family for family in FAMILIES for kernel in family.kernels}
 
 

@@ -3,23 +3,25 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
 
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.kernel import Kernel, Runner
+from hybrid_fp4.core.kernel import Named, Runner
 from hybrid_fp4.core.locks import KeyedLocks
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import Operands
-from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.reference import gemm as reference
 from hybrid_fp4.core.target import MAX_CLUSTER, OLDEST_CAPABILITY, Target, missing_gpu, target_of
-from hybrid_fp4.dispatch import moe, verdicts
+from hybrid_fp4.dispatch import moe, registry, verdicts
 from hybrid_fp4.dispatch.clusters import ClusterFallback
 from hybrid_fp4.dispatch.plan import choices
 from hybrid_fp4.dispatch.self_check import CannotCheckError
+from hybrid_fp4.ptx_kernels.base import load_described
+from hybrid_fp4.ptx_kernels.moe_gemv.operands import Routing
 
 _CAPTURING = "graph capture is under way; call hybrid_fp4.warmup before it"
 
@@ -39,6 +41,26 @@ def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
     return _loaded.get(key) or _load_once(key)
 
 
+def moe_gemv_for(
+    problem: MoeProblem, routing: Routing, device: torch.device, backend: str
+) -> Callable[[list[int]], None] | None:
+    """It takes `MoeOperands.words()`. With None, the layer must run as GEMMs."""
+    kernel, target = registry.MOE_GEMV, target_of(device)
+    if _noted.get() is not None:
+        return None
+    try:
+        if backend == "auto" and verdicts.is_required(kernel, target):
+            with _checking[kernel.name, target]:
+                if doubt := _doubt_about(kernel, target, device):
+                    raise UnsupportedError(f"{kernel.name} could not be checked: {doubt}")
+        return load_described(kernel.program, device, problem, routing)
+    except UnsupportedError as error:
+        if backend != "auto":
+            raise
+        warn_once(kernel.name, str(error))
+        return None
+
+
 @contextlib.contextmanager
 def noting_problems() -> Iterator[list[tuple[Problem, torch.device]]]:
     """Within it, this thread's GEMMs are listed instead of run, and leave `out` unwritten."""
@@ -54,6 +76,7 @@ def forget() -> None:
     """Makes the next call of each problem choose again."""
     _loaded.clear()
     moe.should_gather.cache_clear()
+    moe.should_run_gemvs.cache_clear()
 
 
 def _load_once(key: tuple[Problem, torch.device, str]) -> Runner:
@@ -123,7 +146,7 @@ def _run_with_empty_groups(
                 reference.compute(problem.epilogue, [group])
 
 
-def _doubt_about(kernel: Kernel, target: Target, device: torch.device) -> str | None:
+def _doubt_about(kernel: Named, target: Target, device: torch.device) -> str | None:
     """Why the kernel cannot be checked, or None if it has passed. Raises if it has failed."""
     verdict = verdicts.look_up(kernel, target)
     if verdict is None:

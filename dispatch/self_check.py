@@ -20,6 +20,7 @@ from hybrid_fp4.core.errors import ClusterTooLargeError, UnsupportedError
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.dispatch.compile import build_cases
+from hybrid_fp4.ptx_kernels.moe_gemv import checking as moe_gemv
 
 DEFAULT_TIMEOUT = 180.0
 
@@ -118,8 +119,11 @@ def main() -> None:
     report(None)
     for name in sys.argv[2:]:
         try:
-            build_cases([kernels[name]], target)
-            report(find_fault(kernels[name], target, device))
+            if name == registry.MOE_GEMV.name:
+                report(moe_gemv.find_fault(target, device))
+            else:
+                build_cases([kernels[name]], target)
+                report(find_fault(kernels[name], target, device))
         except ClusterTooLargeError as error:
             report(str(error))
         except (UnsupportedError, torch.OutOfMemoryError) as error:

@@ -15,7 +15,7 @@ import torch
 from hybrid_fp4 import ptx_kernels, triton_kernels
 from hybrid_fp4.core.cache import cache_directory, write_atomically
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.core.kernel import Kernel
+from hybrid_fp4.core.kernel import Named
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import registry, self_check
 from hybrid_fp4.dispatch.self_check import Verdict
@@ -25,13 +25,13 @@ from hybrid_fp4.triton_kernels.base import triton_version
 _known: dict[Path, Verdict] = {}
 
 
-def is_required(kernel: Kernel, target: Target) -> bool:
+def is_required(kernel: Named, target: Target) -> bool:
     if kernel.backend not in registry.GPU_BACKENDS:
         return False
-    return target.capability not in registry.family_of(kernel).run_on
+    return target.capability not in registry.run_on(kernel)
 
 
-def look_up(kernel: Kernel, target: Target) -> Verdict | None:
+def look_up(kernel: Named, target: Target) -> Verdict | None:
     path = _path(kernel, target)
     if path not in _known:
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -40,7 +40,7 @@ def look_up(kernel: Kernel, target: Target) -> Verdict | None:
 
 
 def check_and_store(
-    kernels: Sequence[Kernel],
+    kernels: Sequence[Named],
     target: Target,
     device: torch.device,
     timeout: float = self_check.DEFAULT_TIMEOUT,
@@ -57,7 +57,7 @@ def check_and_store(
         yield verdict
 
 
-def _path(kernel: Kernel, target: Target) -> Path:
+def _path(kernel: Named, target: Target) -> Path:
     digest = hashlib.sha256(repr((target, _code_version(kernel.backend))).encode()).hexdigest()
     return cache_directory() / "checks" / f"{kernel.name}-{digest[:16]}.json"
 

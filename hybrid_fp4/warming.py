@@ -11,7 +11,7 @@ from tqdm import tqdm
 from hybrid_fp4.api import moe
 from hybrid_fp4.core.errors import describe, require_bool
 from hybrid_fp4.core.formats import FLOAT_NAMES
-from hybrid_fp4.core.problem import MAX_ROWS, Problem
+from hybrid_fp4.core.problem import MAX_ROWS, MoeProblem, Problem
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.dispatch import helper_kernels, precompile, registry, runners, tuning
 from hybrid_fp4.dispatch.moe import MoePlan
@@ -65,18 +65,24 @@ def warmup(
         raise ValueError("module must hold a layer of hybrid_fp4.nn: quantize or load it first")
 
     most_rows: dict[torch.device, dict[Problem, int]] = defaultdict(dict)
+    moe_layers: dict[torch.device, set[MoeProblem]] = defaultdict(set)
     for layer, input_dtype in itertools.product(
         layers, [dtype] if dtype else _dtypes(module, layers)
     ):
         for problem, device in _problems_of(layer, input_dtype, top_k):
             picks = top_k if problem.form == "experts" else 1
             most_rows[device][problem] = min(max_tokens * picks, MAX_ROWS)
+        if isinstance(layer, Experts):
+            x = _one_token(layer, input_dtype)
+            moe_layers[x.device].add(_pose(layer, x, top_k))
     for device, problems in most_rows.items():
         if target_of(device).capability >= OLDEST_CAPABILITY:
             with torch.cuda.device(device):
                 if tune:
                     _tune(problems, device)
                 precompile.prepare(problems, device)
+                for moe_layer in moe_layers[device]:
+                    precompile.prepare_gemvs(moe_layer, max_tokens, device)
 
 
 def _picks_in(config: object) -> int:
@@ -108,8 +114,7 @@ def _problems_of(
     layer: Layer, dtype: torch.dtype, top_k: int
 ) -> list[tuple[Problem, torch.device]]:
     """Calls the layer on one token. Its GEMMs are only noted, but the helper kernels do run."""
-    codes = next(part for name, part in layer.named_buffers() if name.endswith("codes"))
-    x = torch.zeros(1, 2 * codes.shape[-1], dtype=dtype, device=codes.device)
+    x = _one_token(layer, dtype)
     with runners.noting_problems() as noted:
         if isinstance(layer, Experts):
             problems = _warm_routing(layer, x, top_k).gemms
@@ -119,6 +124,16 @@ def _problems_of(
     return [(problem, x.device) for problem in problems if all(problem.shapes[0])]
 
 
+def _one_token(layer: Layer, dtype: torch.dtype) -> torch.Tensor:
+    codes = next(part for name, part in layer.named_buffers() if name.endswith("codes"))
+    return torch.zeros(1, 2 * codes.shape[-1], dtype=dtype, device=codes.device)
+
+
+def _pose(layer: Experts, x: torch.Tensor, top_k: int) -> MoeProblem:
+    index = x.new_zeros(1, 1, dtype=torch.int32)
+    return moe.pose(layer.as_call(as_autocast_asks(x), index, index.float()), top_k)
+
+
 def _warm_routing(layer: Experts, x: torch.Tensor, top_k: int) -> MoePlan:
     """Routes with each type of index and of weight, and by both ways to sort the picks."""
     for index_type, weight_type in ((torch.int64, x.dtype), (torch.int32, torch.float32)):
@@ -126,9 +141,8 @@ def _warm_routing(layer: Experts, x: torch.Tensor, top_k: int) -> MoePlan:
         layer.forward(x, index, index.to(weight_type))
         _, ends, places = helper_kernels.spread(x, index, layer.num_experts)
         helper_kernels.sort_picks(index, ends.new_empty(layer.num_experts + 1), places)
-    call = layer.as_call(as_autocast_asks(x), index, index.float())
     # Where the router's weights multiply the inputs, each pick travels as a token of its own.
-    return MoePlan.gathering(moe.pose(call, 1 if layer.weights_on_input else top_k))
+    return MoePlan.gathering(_pose(layer, x, 1 if layer.weights_on_input else top_k))
 
 
 def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:

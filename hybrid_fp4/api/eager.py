@@ -41,10 +41,6 @@ def _prepare(call: Call | ListCall) -> _Prepared:
     return _Prepared(problem, device, [by_shape[shape] for shape in shapes])
 
 
-def check(call: Call) -> None:
-    once_per_signature(_prepare, call, call[1:])
-
-
 def gemm(call: Call) -> torch.Tensor:
     options, a, b, out, bias, offsets, b2, bias2 = call
     backend = resolve_backend(options.backend)

@@ -8,8 +8,10 @@ import contextlib
 
 import torch
 
-from hybrid_fp4.api import eager
+from hybrid_fp4.api import eager, validate
 from hybrid_fp4.api.call import Activations, Call, MoeCall
+from hybrid_fp4.api.signatures import once_per_signature
+from hybrid_fp4.core import private
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import FLOAT_NAMES
@@ -18,13 +20,17 @@ from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.reference.routing import Spread
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.core.tensor import as_global_scale
-from hybrid_fp4.dispatch import helper_kernels, moe
+from hybrid_fp4.dispatch import helper_kernels, moe, runners
 from hybrid_fp4.dispatch.plan import resolve_backend
+from hybrid_fp4.ptx_kernels.moe_gemv.kernel import MOST_TOKENS
+from hybrid_fp4.ptx_kernels.moe_gemv.operands import MoeOperands
 
 
 @torch.no_grad()
 def experts(call: MoeCall) -> torch.Tensor:
     """For each token, the weighted sum of the outputs of the experts that it picks."""
+    if finished := run_gemvs(call):
+        return finished.down.out
     weights = call.weights
     if call.weights_on_input:
         rows, ends, places = gate_and_up(_with_weighted_inputs(call))
@@ -35,6 +41,54 @@ def experts(call: MoeCall) -> torch.Tensor:
     options = call.options._replace(activation=None)
     rows = eager.gemm(Call(options, a, call.down, None, call.down_bias, ends))
     return helper_kernels.combine(rows, places, weights)
+
+
+def run_gemvs(call: MoeCall) -> MoeOperands | None:
+    """The whole layer in two launches. None if it has too many tokens, or they cannot run here."""
+    x, picks, weights = call.x, call.picks, call.weights
+    if len(x) > MOST_TOKENS or not x.is_cuda:
+        return None
+    problem, backend = pose(call, picks.shape[1]), resolve_backend(call.options.backend)
+    if not moe.should_run_gemvs(problem, target_of(x.device), backend):
+        return None
+    if x.device.index != private.current_device():
+        with torch.cuda.device(x.device):
+            return run_gemvs(call)
+    hidden = x.new_empty(problem.gate_up.shapes[0][:2])
+    out = x.new_empty(len(x), call.down.data.shape[1], dtype=call.options.out_dtype)
+    _check(call)
+    if call.weights_on_input:
+        x, weights = _with_weighted_inputs(call).x, torch.ones_like(weights)
+    first = Operands(x, call.b, hidden, call.b2, call.bias, picks, call.bias2)
+    second = Operands(hidden, call.down, out, None, call.down_bias, picks)
+    _, (first, second) = eager.stage(problem.gate_up, (first, second))
+    input_scale, down_input_scale = (
+        None if scale is None else as_global_scale(scale, (), x.device)
+        for scale in (call.input_scale, call.down_input_scale)
+    )
+    operands = MoeOperands(first, second, weights.contiguous(), (input_scale, down_input_scale))
+    if not (start := runners.moe_gemv_for(problem, operands.routing, x.device, backend)):
+        return None
+    start(operands.words())
+    return operands
+
+
+def _check(call: MoeCall) -> None:
+    """A layer's biases and projections may have been replaced or moved since it was made."""
+    tensors = call.x, call.picks, call.b, call.b2, call.down, call.bias, call.bias2, call.down_bias
+    once_per_signature(_check_gemms, call, tensors)
+
+
+def _check_gemms(call: MoeCall) -> bool:
+    linear = call.options._replace(activation=None)
+    for options, b, bias, b2, bias2 in (
+        (call.options, call.b, call.bias, call.b2, call.bias2),
+        (linear, call.down, call.down_bias, None, None),
+    ):
+        rows = call.x.new_empty((), dtype=torch.bfloat16).expand(call.picks.numel(), b.shape[-1])
+        ends = call.picks.new_empty(b.shape[0], dtype=torch.int32)
+        validate.check_call(Call(options, rows, b, None, bias, ends, b2, bias2))
+    return True
 
 
 def pose(call: MoeCall, top_k: int) -> MoeProblem:
@@ -86,9 +140,7 @@ def _with_gather(call: MoeCall, problem: Problem, backend: str) -> Spread | None
     ends, places = offsets[: problem.count], offsets.new_empty(index.shape)
     a, out = _as_operand(x, call.quantizes, call.input_scale), x.new_empty(picks, n)
     group = Operands(a, call.b, out, call.b2, call.bias, offsets, call.bias2)
-    # A layer's biases are ordinary parameters, which anything may have replaced or moved.
-    like_rows = x.new_empty((), dtype=torch.bfloat16).expand(picks, x.shape[1])
-    eager.check(Call(call.options, like_rows, call.b, None, call.bias, ends, call.b2, call.bias2))
+    _check(call)
     if helper_kernels.sort_picks(index, offsets, places):
         with contextlib.suppress(UnsupportedError):
             eager.launch(problem, (group,), x.device, backend)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from hybrid_fp4.api.call import Call, ListCall
+from hybrid_fp4.api.call import Call, ListCall, MoeCall
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.tensor import NVFP4Tensor
 
@@ -18,7 +18,10 @@ _checked: Memo[tuple[Any, ...], Any] = Memo(capacity=1 << 16)
 
 
 def once_per_signature(
-    check: Callable[[Any], Result], call: Call | ListCall, tensors: Iterable[Any], groups: int = 0
+    check: Callable[[Any], Result],
+    call: Call | ListCall | MoeCall,
+    tensors: Iterable[Any],
+    groups: int = 0,
 ) -> Result:
     """`check(call)`, which may read nothing but the signature. `tensors` are all of the call's,
     and `groups` is the length of a list call."""

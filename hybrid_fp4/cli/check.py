@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from hybrid_fp4.cli import machine
 from hybrid_fp4.core.checking.cases import cases_for
-from hybrid_fp4.core.kernel import Kernel
+from hybrid_fp4.core.kernel import Named
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import registry, self_check, verdicts
 from hybrid_fp4.dispatch.compile import build_cases
@@ -41,16 +41,17 @@ def run(options: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def usable_kernels(target: Target) -> list[Kernel]:
-    return [kernel for kernel in registry.gpu_kernels(target) if any(cases_for(kernel, target))]
+def usable_kernels(target: Target) -> list[Named]:
+    gemms = [kernel for kernel in registry.gpu_kernels(target) if any(cases_for(kernel, target))]
+    return [*gemms, *[registry.MOE_GEMV] * bool(registry.families_for("ptx", target))]
 
 
 def results(
-    kernels: list[Kernel], target: Target, device: torch.device, timeout: float
+    kernels: list[Named], target: Target, device: torch.device, timeout: float
 ) -> Iterator[self_check.Verdict]:
     # A kernel that does not compile gets a verdict that says so.
     with contextlib.suppress(Exception):
-        build_cases(kernels, target)
+        build_cases([gemm for gemm in registry.gpu_kernels(target) if gemm in kernels], target)
     return verdicts.check_and_store(kernels, target, device, timeout)
 
 
@@ -58,9 +59,8 @@ def summary(kernels: int, failures: int) -> str:
     return f"{kernels - failures} of {kernels} kernels are right."
 
 
-def _named(names: list[str] | None, target: Target) -> list[Kernel]:
-    usable, known = usable_kernels(target), registry.kernels_by_name(target)
-    if unknown := [name for name in names or () if known.get(name) not in usable]:
-        among = ", ".join(kernel.name for kernel in usable)
-        raise ValueError(f"--kernel must be among {among}, got {', '.join(unknown)}")
-    return list(dict.fromkeys(known[name] for name in names)) if names else usable
+def _named(names: list[str] | None, target: Target) -> list[Named]:
+    usable = {kernel.name: kernel for kernel in usable_kernels(target)}
+    if unknown := [name for name in names or () if name not in usable]:
+        raise ValueError(f"--kernel must be among {', '.join(usable)}, got {', '.join(unknown)}")
+    return [usable[name] for name in dict.fromkeys(names or usable)]

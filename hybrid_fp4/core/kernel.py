@@ -25,8 +25,8 @@ class Binary(NamedTuple):
     smem_bytes: int
 
 
-class Kernel(Protocol):
-    """One configuration of one kernel: a hashable value that holds no state."""
+class Named(Protocol):
+    """What the self-check gives a verdict on: a GEMM's kernel, or that of a whole MoE layer."""
 
     @property
     def backend(self) -> str: ...
@@ -34,6 +34,10 @@ class Kernel(Protocol):
     @property
     def name(self) -> str:
         """Unique among all kernels. Tuning tables store it."""
+
+
+class Kernel(Named, Protocol):
+    """One configuration of one GEMM kernel: a hashable value that holds no state."""
 
     @property
     def rounds_to_fp8(self) -> bool:

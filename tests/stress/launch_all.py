@@ -14,6 +14,7 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MAX_K
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import moe, registry
+from hybrid_fp4.ptx_kernels.moe_gemv import checking as moe_gemv
 from hybrid_fp4.ptx_kernels.runtime import compiler
 from tests.support.layers import HIDDEN, random_experts, random_routing
 
@@ -74,6 +75,7 @@ def main(tool, share, shares):
         routing = [tensor.to(device) for tensor in random_routing(70, "cpu")]
         for width in (HIDDEN, 37):
             random_experts("fp4", device, width=width)(x, *routing)
+        assert moe_gemv.find_fault(target_of(device), device) is None
         # Gathering does not pay for so small a layer.
         moe.should_gather = lambda *arguments: True
         random_experts("16bit", device)(x, *routing)

@@ -2,7 +2,7 @@
 
 A hidden value that rounds the other way would move a whole row, so no tight bound holds from end to
 end. Each GEMM is held against float64 on the values that it really reads. The public GEMM
-gives the hidden ones, since the same call gives the same bits.
+gives the hidden ones, since the same call gives the same bits. So do an MoE layer's GEMVs.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.api import moe
 from hybrid_fp4.core.checking import accuracy
 from hybrid_fp4.core.checking.samples import random_nvfp4
 from hybrid_fp4.core.epilogue import Activation, Epilogue
@@ -92,7 +93,7 @@ def _expect(problem, rows, weight, **others):
     return accuracy.expect(Epilogue(), Operands(_operand(problem, rows), weight, out, **others))
 
 
-def _hidden(problem, rows, gate, up, biases, **offsets):
+def _hidden(problem, rows, gate, up, biases, written=None, **offsets):
     a, activation = _operand(problem, rows), problem.activation
     out = rows.new_full((len(rows), problem.inner), torch.nan)
     if gate is None:
@@ -102,6 +103,8 @@ def _hidden(problem, rows, gate, up, biases, **offsets):
         gemm = fp4.grouped_dual_gemm if offsets else fp4.dual_gemm
         gemm(a, gate, up, bias=biases[:2], activation=activation, out=out, **offsets)
         group = Operands(a, gate, out, up, biases[0], bias2=biases[1], **offsets)
+    if written is not None:
+        out.copy_(written)
     expected = accuracy.expect(Epilogue.of(gate is not None, activation), group)
     mismatch = accuracy.first_mismatch([out], [expected])
     assert mismatch is None, f"the first half of {problem}: {mismatch}"
@@ -161,7 +164,10 @@ def _experts(problem, rows, generator):
     picked, factors = rows.repeat_interleave(problem.top_k, 0), weights.double().unsqueeze(-1)
     if problem.weights_on_input:
         picked, factors = (picked * weights.view(-1, 1)).to(problem.dtype), torch.ones_like(factors)
-    hidden = _hidden(problem, picked[order], gate, up, biases, offsets=ends)
+    with torch.no_grad():
+        gemvs = moe.run_gemvs(layer.as_call(rows, index, weights))
+    written = gemvs and gemvs.gate_up.out[order]
+    hidden = _hidden(problem, picked[order], gate, up, biases, written, offsets=ends)
     values, slack = (
         part[order.argsort()].view(*shape, problem.out_features)
         for part in _expect(problem, hidden, down, bias=biases[2], offsets=ends)

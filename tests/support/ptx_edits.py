@@ -3,7 +3,7 @@
 import re
 
 
-def substitute(pattern, replacement, entry=r"\w+_gemm"):
+def substitute(pattern, replacement, entry=r"\w+_gem[mv]"):
     def edit(ptx):
         if not re.search(rf"\.entry {entry}\(", ptx):
             return ptx

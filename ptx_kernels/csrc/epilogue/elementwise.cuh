@@ -23,7 +23,8 @@ struct Epilogue {
     channel.scale = load_value<kFromL2>(&group.weights(which).global_scale_of(tile.matrix, column));
     const Bias& bias = group.bias_of(which);
     if (bias.data != nullptr) {
-      channel.bias = load_float<kFromL2>(bias.data, bias.index_of(tile.matrix, column), Format(bias.format));
+      channel.bias =
+          load_float<kFromL2>(bias.data, bias.index_of(tile.matrix, column), Format(bias.format));
     }
     return channel;
   }

@@ -20,6 +20,7 @@ struct Params {
   int picks_per_output;  // Picks that are added up in one row of the output.
   int k_warps;           // Warps that split the K of one pick.
   int mode;
+  uint64_t* trace;
 };
 
 template <typename Options>
@@ -31,7 +32,8 @@ struct GemvConfig : Options {
   static constexpr float kAccGain = kAccGainOf<Options::kAFormat>;
 };
 
-// Where a warp works. A tile's runs lie 32 rows apart, so that their scales are adjacent in an atom.
+// Where a warp works. A tile's runs lie 32 rows apart, so that their scales are adjacent in an
+// atom.
 template <typename Config>
 struct Place {
   uint32_t output_row, first_column;

@@ -4,6 +4,13 @@
 #include "moe_gemv/token.cuh"
 #include "ptx/mma.cuh"
 
+#if FL == 0
+#define FLAVOR ".cg.L2::256B"
+#elif FL == 1
+#define FLAVOR ".L1::no_allocate.L2::256B"
+#else
+#define FLAVOR ".L1::no_allocate"
+#endif
 namespace gemv {
 
 template <typename Config>
@@ -13,13 +20,11 @@ class MainLoop {
   DEVICE MainLoop(const Params& params, const Place<Config>& place) {
     const Group& group = params.group;
     const uint32_t all_blocks = ceil_div(group.k, kBlockK), row = lane_index() / kPieces;
-    const uint32_t share = ceil_div(all_blocks, params.k_warps);
-    const bool contiguous = params.mode & 1;
-    stride_ = contiguous ? 1 : params.k_warps;
-    block_ = place.k_warp * (contiguous ? share : 1);
-    end_ = contiguous ? min(block_ + share, all_blocks) : all_blocks;
+    stride_ = params.k_warps;
+    block_ = place.k_warp;
+    end_ = all_blocks;
     const uint32_t piece = block_ * kPieces + lane_index() % kPieces;
-    lane_end_ = min(end_, (uint32_t(group.k) / kPieceK + 3 - lane_index() % kPieces) / kPieces);
+    lane_end_ = (uint32_t(group.k) / kPieceK + 3 - lane_index() % kPieces) / kPieces;
 #pragma unroll
     for (int run = 0; run < Config::kAllRuns; ++run) {
       const Operand& operand = group.weights(run / Config::kRuns);
@@ -40,17 +45,13 @@ class MainLoop {
     if (tile.is_zero) end_ = lane_end_ = 0;
     const uint32_t atoms = ceil_div(group.n, kAtomRows) * tile.matrix;
 #pragma unroll
-    for (GlobalAddress& address : codes_) address = address.plus_product(uint32_t(group.k) / 2, tile.matrix * group.n);
+    for (GlobalAddress& address : codes_)
+      address = address.plus_product(uint32_t(group.k) / 2, tile.matrix * group.n);
 #pragma unroll
-    for (GlobalAddress& address : scales_) address = address.plus_product(ceil_div(group.k, kAtomK) * kAtomBytes, atoms);
+    for (GlobalAddress& address : scales_)
+      address = address.plus_product(ceil_div(group.k, kAtomK) * kAtomBytes, atoms);
 #pragma unroll
     for (int at = 0; at < Config::kDepth; ++at) load(held_[at], block_ + at * stride_);
-    if (params.mode & 4) {
-      for (uint32_t ahead = 0; block_ + (Config::kDepth + ahead) * stride_ < lane_end_ && ahead < 4; ++ahead) {
-        for (GlobalAddress& address : codes_) (address + ahead * stride_ * 64).prefetch();
-        for (GlobalAddress& address : scales_) (address + ahead * stride_ * 1024).prefetch();
-      }
-    }
   }
 
   // Every column of the MMA has the same token, so all four lanes of a row get its sums.
@@ -85,15 +86,28 @@ class MainLoop {
     uint32_t scales[Config::kMatrices][Config::kRuns];
   };
 
+  static DEVICE void fetch(GlobalAddress a, uint32_t (&w)[4]) {
+    asm volatile("ld.global" FLAVOR ".v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(a.bits())
+                 : "memory");
+  }
+  static DEVICE void fetch(GlobalAddress a, uint32_t (&w)[2]) {
+    asm volatile("ld.global" FLAVOR ".v2.u32 {%0, %1}, [%2];"
+                 : "=r"(w[0]), "=r"(w[1])
+                 : "l"(a.bits())
+                 : "memory");
+  }
+
   DEVICE void load(Weights& weights, uint32_t block) {
     if (block >= lane_end_) return;
 #pragma unroll
     for (int run = 0; run < Config::kAllRuns; ++run) {
       if (run % Config::kRuns == 0) {
-        scales_[run / Config::kRuns].load_from_l2(weights.scales[run / Config::kRuns]);
+        fetch(scales_[run / Config::kRuns], weights.scales[run / Config::kRuns]);
         scales_[run / Config::kRuns] += stride_ * (kBlockK / kAtomK * kAtomBytes);
       }
-      codes_[run].load_from_l2(weights.codes[run]);
+      fetch(codes_[run], weights.codes[run]);
       codes_[run] += stride_ * (kBlockK / 2);
     }
   }

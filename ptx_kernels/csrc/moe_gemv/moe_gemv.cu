@@ -1,8 +1,8 @@
 // Either half of an MoE layer for few tokens. Each pick is a GEMV, so nothing is sorted or copied.
 //
-// The first half runs gate and up, and writes a row for each pick. In the second, the warps of a CTA
-// take the picks of one token, run down, and add the results up with the router's weights. It loads
-// its first weights while the first half still runs. No CTA waits for another.
+// The first half runs gate and up, and writes a row for each pick. In the second, the warps of a
+// CTA take the picks of one token, run down, and add the results up with the router's weights. It
+// loads its first weights while the first half still runs. No CTA waits for another.
 #include "common/options.cuh"
 #include "moe_gemv/main_loop.cuh"
 #include "ptx/control.cuh"
@@ -24,16 +24,42 @@ constexpr int kLaneRuns = ceil_div(Config::kAllRuns, kPieces);
 
 DEVICE uint32_t run_of_lane(int at) { return at * kPieces + lane_index() % kPieces; }
 
-// An expert's number of 32 bits is read twice, since a branch would put one load behind the other.
-DEVICE Tile tile_of(const Params& params, GlobalAddress pick) {
-  uint32_t low[1], high[1];
-  pick.load_from_l2(low);
-  (pick + params.has_wide_picks * 4).load_from_l2(high);
-  Tile tile = {};
-  tile.is_zero = (high[0] * params.has_wide_picks != 0) | (low[0] >= params.group.count);
-  tile.matrix = tile.is_zero ? 0 : low[0];
-  return tile;
+// The expert that a pick names, or -1. A number of 32 bits is read twice, since a branch would put
+// one load behind the other.
+DEVICE int expert_of(const Params& params, uint32_t pick) {
+  const int* address = params.group.offsets + (pick << params.has_wide_picks);
+  const uint32_t low = load_value<Config::kIsDown>(address);
+  const uint32_t high = load_value<Config::kIsDown>(address + params.has_wide_picks);
+  return (high * params.has_wide_picks == 0) & (low < params.group.count) ? int(low) : -1;
 }
+
+struct Pick {
+  int expert;
+  float factor;  // The router's weight.
+};
+
+// One warp reads for the whole CTA, since L2 serves loads of one address one after the other.
+DEVICE Pick read_pick_early(const Params& params, const Place<Config>& place) {
+  __shared__ Pick picks[kMostWarps];
+  if (threadIdx.x < params.picks_per_output) {
+    const uint32_t pick = place.output_row * params.picks_per_output + threadIdx.x;
+    picks[threadIdx.x] = {expert_of(params, pick), load_float<true>(params.router_weights, pick,
+                                                                    Format(params.router_format))};
+  }
+  __syncthreads();
+  return picks[place.slot];
+}
+#if TRACE
+#define MARK(i)                                                                                 \
+  if (threadIdx.x == 0) {                                                                       \
+    uint64_t t;                                                                                 \
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");                             \
+    if (i == 7) asm volatile("{.reg .u32 s; mov.u32 s, %%smid; cvt.u64.u32 %0, s;}" : "=l"(t)); \
+    params.trace[(Config::kIsDown * 4096 + blockIdx.x) * 8 + i] = t;                            \
+  }
+#else
+#define MARK(i)
+#endif
 
 // Adds the warps' parts in a fixed order.
 DEVICE void write_output(const Params& params, const Place<Config>& place,
@@ -46,15 +72,16 @@ DEVICE void write_output(const Params& params, const Place<Config>& place,
   for (uint32_t warp = 0; warp < kMostWarps; ++warp) {
 #pragma unroll
     for (int which = 0; which < Config::kMatrices; ++which) {
-      values[which] += warp < blockDim.x / kWarpSize ? parts[warp][which * kColumns + threadIdx.x] : 0.0f;
+      values[which] +=
+          warp < blockDim.x / kWarpSize ? parts[warp][which * kColumns + threadIdx.x] : 0.0f;
     }
   }
-  store_float<Config::kOutFormat>(params.group.out, int64_t{place.output_row} * params.group.n + column,
+  store_float<Config::kOutFormat>(params.group.out,
+                                  int64_t{place.output_row} * params.group.n + column,
                                   Finish::activated(params.group, values[0], values[1]));
 }
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
-    moe_gemv(const __grid_constant__ Params params) {
+extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) uint8_t tokens[];
   __shared__ float parts[kMostWarps][Config::kAllRuns * kRunRows];
   const Group& group = params.group;
@@ -62,36 +89,50 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   const uint32_t row = lane_index() / kPieces;
   TokenStager<Config> stager(params, place);
   MainLoop<Config> loop(params, place);
-  const GlobalAddress pick(group.offsets + (place.pick << params.has_wide_picks));
-  if constexpr (!Config::kIsDown) {
-    pick.prefetch();
-    stager.prefetch();
-    if (params.mode & 2) griddepcontrol_wait(); else pdl_wait_and_trigger();
+  Pick pick;
+  MARK(0)
+  if constexpr (Config::kIsDown) {
+    // The first half lets this one start only after its own wait, so all that came before it has
+    // finished. Everything but the first half's output may be read at once.
+    pick = read_pick_early(params, place);
+  } else {
+    if (place.first_column == 0) {
+      GlobalAddress(group.offsets + (place.pick << params.has_wide_picks)).prefetch();
+      stager.prefetch();
+    }
+    if (params.mode & 2)
+      griddepcontrol_wait();
+    else
+      pdl_wait_and_trigger();
+    MARK(1)
     stager.start();
+    pick = {expert_of(params, place.pick), 1.0f};
   }
-  // The first half lets the second start only after its own wait, so all that came before it has
-  // finished. The second may then read everything but the first's output at once.
-  const Tile tile = tile_of(params, pick);
+  const Tile tile = {.matrix = max(pick.expert, 0), .is_zero = pick.expert < 0};
   loop.start(params, tile);
+  MARK(2)
   Channel channels[kLaneRuns];
 #pragma unroll
   for (int at = 0; at < kLaneRuns; ++at) {
     const uint32_t run = run_of_lane(at) % Config::kAllRuns;
-    channels[at] = Finish::load_channel<true>(group, tile, run / Config::kRuns, place.column(run, row));
+    channels[at] = Finish::load_channel<Config::kIsDown>(group, tile, run / Config::kRuns,
+                                                         place.column(run, row));
   }
-  float factor = 1.0f;
   if constexpr (Config::kIsDown) {
-    factor = load_float<true>(params.router_weights, place.pick, Format(params.router_format));
     pdl_wait_and_trigger();
+    MARK(1)
     stager.start();
   }
   const uint32_t token = smem_address(tokens) + place.slot * round_up(group.k, kBlockK) * 2;
   const float token_scale = stager.finish(token);
   __syncthreads();
-  if (!Config::kIsDown && (params.mode & 2)) asm volatile("griddepcontrol.launch_dependents;");
+  MARK(3)
+  if (!Config::kIsDown && params.mode == 2) asm volatile("griddepcontrol.launch_dependents;");
 
   float sums[Config::kAllRuns];
   loop.run(sums, token);
+  if (!Config::kIsDown && params.mode == 3) asm volatile("griddepcontrol.launch_dependents;");
+  MARK(4)
 #pragma unroll
   for (int at = 0; at < kLaneRuns; ++at) {
     // Indexing `sums` by the lane would move it from registers to local memory.
@@ -101,9 +142,13 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     const float sum = lane_index() & 1 ? odd : even;
     if (place.k_warp > 0) channels[at].bias = 0.0f;
     // A pick that names no expert adds nothing, even if its weight is NaN.
-    const float part = tile.is_zero ? 0.0f : factor * Finish::affine(sum, token_scale, channels[at]);
-    if (run_of_lane(at) < Config::kAllRuns) parts[threadIdx.x / kWarpSize][run_of_lane(at) * kRunRows + row] = part;
+    const float part =
+        tile.is_zero ? 0.0f : pick.factor * Finish::affine(sum, token_scale, channels[at]);
+    if (run_of_lane(at) < Config::kAllRuns)
+      parts[threadIdx.x / kWarpSize][run_of_lane(at) * kRunRows + row] = part;
   }
   __syncthreads();
+  MARK(5)
   write_output(params, place, parts);
+  MARK(6) MARK(7)
 }

@@ -19,17 +19,18 @@ class TokenStager {
  public:
   DEVICE TokenStager(const Params& params, const Place<Config>& place)
       : params_(params),
-        row_(params.group.a.data + uint64_t{place.pick / params.picks_per_input} * blocks() * kBytes),
+        row_(params.group.a.data +
+             uint64_t{place.pick / params.picks_per_input} * blocks() * kBytes),
         first_(place.k_warp * kWarpSize + lane_index()),
-        first_warp_(place.slot * params.k_warps), first_address_(address_of(first_)) {}
+        first_warp_(place.slot * params.k_warps),
+        first_address_(address_of(first_)) {}
 
-  DEVICE void prefetch() const {
-    first_address_.prefetch();
-  }
+  DEVICE void prefetch() const { first_address_.prefetch(); }
 
   DEVICE void start() {
     load(held_, first_address_);
-    if constexpr (Config::kScalesTokens && !Config::kARowScales) scale_ = *params_.group.a.global_scale;
+    if constexpr (Config::kScalesTokens && !Config::kARowScales)
+      scale_ = *params_.group.a.global_scale;
   }
 
   // Returns the token's global scale. The caller makes the barrier that publishes the token.
@@ -57,7 +58,9 @@ class TokenStager {
   DEVICE uint32_t stride() const { return params_.k_warps * kWarpSize; }
 
   // A thread past the row's end repeats the last block, which leaves the amax as it is.
-  DEVICE GlobalAddress address_of(uint32_t block) const { return row_ + min(block, blocks() - 1) * kBytes; }
+  DEVICE GlobalAddress address_of(uint32_t block) const {
+    return row_ + min(block, blocks() - 1) * kBytes;
+  }
 
   static DEVICE void load(Block& values, GlobalAddress address) {
 #pragma unroll
