@@ -130,7 +130,8 @@ def measure_on_gpu(job: Job, target: Target, device: torch.device) -> Row:
         else:
             row.notes.append(f"{name} was off by {error:.1e} on {problem}")
 
-    for (name, _), taken in time_contenders(contenders, floor).items():
+    times = time_contenders(contenders, floor, with_elementwise=job.with_elementwise)
+    for (name, _), taken in times.items():
         row.microseconds[name] = min(taken, row.microseconds.get(name, taken))
     return row
 

@@ -23,6 +23,7 @@ class Report:
     rows: list[Row]
     stand_in_for: str | None = None
     """The architecture whose kernels this GPU ran in its place."""
+    with_elementwise: bool = False
 
     @property
     def _hardware(self) -> str:
@@ -42,6 +43,8 @@ class Report:
                 f"{self._hardware}, {self.activations} activations (bf16 for models); {versions}.\n"
                 "Microseconds per call. The speed-up is that of auto over the fastest peer."
             )
+            if self.with_elementwise:
+                caption += "\nEach GEMM's time includes an elementwise kernel after it."
             if self.stand_in_for:
                 caption += f"\nThese are not the times of an {self.stand_in_for} card."
             table = self._gpu_cells()

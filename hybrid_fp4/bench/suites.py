@@ -170,6 +170,8 @@ class Job(NamedTuple):
     """Where the shape gives each expert's rows."""
     tokens: int | None = None
     """In the `models` suite, which is drawn against them."""
+    with_elementwise: bool = False
+    """Whether a plain elementwise kernel follows each call, as in an engine."""
 
 
 def job_for(suite: str, shape: str, a_format: str, allow_fp8: bool) -> Job:

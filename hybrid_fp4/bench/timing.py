@@ -20,12 +20,22 @@ _ROUNDS = 9
 
 
 def time_contenders(
-    contenders: Mapping[Key, Contender], floor_microseconds: float, rounds: int = _ROUNDS
+    contenders: Mapping[Key, Contender],
+    floor_microseconds: float,
+    rounds: int = _ROUNDS,
+    with_elementwise: bool = False,
 ) -> dict[Key, float]:
     """Median microseconds per call. Contenders take turns, in short bursts with rests between,
-    because sustained load lowers the clock."""
+    because sustained load lowers the clock.
+
+    With `with_elementwise`, each time includes a small kernel of torch's after the call. It lets no
+    launch start early, so the next call pays for its whole start.
+    """
     wanted_calls = min(max(_BURST_MICROSECONDS / floor_microseconds, 3), 40)
-    graphs = {key: _Graph(contender, wanted_calls) for key, contender in contenders.items()}
+    graphs = {
+        key: _Graph(contender, wanted_calls, with_elementwise)
+        for key, contender in contenders.items()
+    }
     samples: dict[Key, list[float]] = {key: [] for key in graphs}
     for _ in range(rounds):
         for key, graph in graphs.items():
@@ -34,11 +44,12 @@ def time_contenders(
 
 
 class _Graph:
-    def __init__(self, contender: Contender, wanted_calls: float) -> None:
+    def __init__(self, contender: Contender, wanted_calls: float, with_elementwise: bool) -> None:
         copies = min(max(math.ceil(_ROTATED_BYTES / contender.input_bytes), 2), _MOST_COPIES)
         self._calls = [contender.fresh_call() for _ in range(copies)]
         self._calls *= math.ceil(wanted_calls / copies)
         self._graph = torch.cuda.CUDAGraph()
+        self._residual = torch.zeros(4096, device="cuda").add_(1)
         stream = _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -48,6 +59,8 @@ class _Graph:
             try:
                 for call in self._calls:
                     call()
+                    if with_elementwise:
+                        self._residual.add_(1)
             finally:
                 self._graph.capture_end()
 

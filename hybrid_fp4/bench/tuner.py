@@ -93,7 +93,7 @@ def time_kernels(
                 checked_error(kernel.name, contender, workload, kernel.rounds_to_fp8)
             except ClusterTooLargeError:
                 del contenders[kernel]
-        times |= time_contenders(contenders, floor, _ROUNDS)
+        times |= time_contenders(contenders, floor, _ROUNDS, job.with_elementwise)
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 

@@ -71,7 +71,8 @@ def run(options: argparse.Namespace) -> None:
     jobs = shapes.jobs(options, has_gpu=bool(gpu))
     for path in filter(None, (options.json, options.markdown, options.plot)):
         machine.require_writable_file(path)
-    report = Report(gpu, options.activations, machine.library_versions(), [], arch)
+    versions = machine.library_versions()
+    report = Report(gpu, options.activations, versions, [], arch, options.with_elementwise)
     try:
         # A run that fails or is killed keeps the suites that it finished.
         for rows in _measured_suites(options, jobs, device, target):

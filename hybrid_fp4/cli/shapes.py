@@ -24,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser, suite_names: Sequence[str]) -
         help="`bench --help` lists them",
     )
     parser.add_argument("--shape", nargs="+", action="extend", help=HELP)
+    parser.add_argument(
+        "--with-elementwise",
+        action="store_true",
+        help="time each GEMM with a plain elementwise kernel after it, as in an engine",
+    )
     add_operand_arguments(parser)
 
 
@@ -42,7 +47,10 @@ def jobs(options: argparse.Namespace, has_gpu: bool) -> dict[str, list[suites.Jo
         chosen |= {name: SUITES[name] for name in names} if has_gpu else suites.CPU_SUITES
     return {
         suite: [
-            suites.job_for(suite, shape, options.activations, options.allow_fp8) for shape in shapes
+            suites.job_for(suite, shape, options.activations, options.allow_fp8)._replace(
+                with_elementwise=options.with_elementwise
+            )
+            for shape in shapes
         ]
         for suite, shapes in chosen.items()
     }

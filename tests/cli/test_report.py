@@ -86,9 +86,12 @@ def test_bench_as_an_older_card(tmp_path):
     """In a process of its own, since `--as` changes what Triton compiles from then on."""
     path = tmp_path / "bench.json"
     options = ["--as", "sm_86", "--shape", "200x1024x1024", "--activations", "bf16"]
+    options.append("--with-elementwise")
     command = [sys.executable, "-m", "hybrid_fp4", "bench", *options, "--json", str(path)]
     subprocess.run(command, check=True)
-    (row,) = json.loads(path.read_text())["rows"]
+    report = json.loads(path.read_text())
+    (row,) = report["rows"]
+    assert report["with_elementwise"]
     assert row["kernels"]["auto"].startswith("ring")
     assert {"triton", "auto"} <= set(row["microseconds"])
     assert "cuBLAS" not in row["microseconds"]

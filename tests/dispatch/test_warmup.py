@@ -55,6 +55,7 @@ def pretend(monkeypatch, tmp_path, fresh_caches):
     """Takes the CPU for a card of some architecture. Gives the set of what is then compiled."""
     monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(runners, "moe_gemv_for", lambda *_: None)
     monkeypatch.setattr(runners, "_load", lambda *_: (print, True))
     monkeypatch.setattr(precompile, "build_cases", lambda *_: None)
 
@@ -95,6 +96,15 @@ def test_every_call_finds_its_kernel_compiled_and_no_other_is(pretend, monkeypat
     assert built == chosen_by_calls(layers, 70, target)
     gates = {problem for _, problem in built if problem.form == "experts" and problem.dual}
     assert {problem.a_gathered for problem in gates} == {False, True}
+
+
+def test_the_gemvs_are_loaded_for_each_number_of_tokens_that_takes_them(pretend, monkeypatch):
+    layers, loaded = some_layers(), []
+    pretend("sm_90")
+    monkeypatch.setattr(runners, "moe_gemv_for", lambda problem, *_: loaded.append(problem))
+    fp4.warmup(layers, 3, top_k=2, dtype=torch.bfloat16)
+    sizes = {(problem.top_k, problem.down.shapes[0][0]) for problem in loaded}
+    assert sizes == {(1, 1), (1, 2), (1, 3), (2, 2), (2, 4), (2, 6)}
 
 
 def gate_and_up(shape, a_format="bf16", allow_fp8=False):

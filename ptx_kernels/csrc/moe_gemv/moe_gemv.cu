@@ -16,6 +16,12 @@ struct Options : ProblemOptions {
   static constexpr int kDepth = DEPTH;  // Blocks of K whose loads are in flight.
 };
 
+#if TARGET_ARCH < 900
+#define griddepcontrol_wait()
+#define TRIG
+#else
+#define TRIG asm volatile("griddepcontrol.launch_dependents;")
+#endif
 using Config = GemvConfig<Options>;
 using Finish = Epilogue<Config>;
 
@@ -127,11 +133,11 @@ extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant
   const float token_scale = stager.finish(token);
   __syncthreads();
   MARK(3)
-  if (!Config::kIsDown && params.mode == 2) asm volatile("griddepcontrol.launch_dependents;");
+  if (!Config::kIsDown && params.mode == 2) TRIG;
 
   float sums[Config::kAllRuns];
   loop.run(sums, token);
-  if (!Config::kIsDown && params.mode == 3) asm volatile("griddepcontrol.launch_dependents;");
+  if (!Config::kIsDown && params.mode == 3) TRIG;
   MARK(4)
 #pragma unroll
   for (int at = 0; at < kLaneRuns; ++at) {
