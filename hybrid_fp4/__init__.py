@@ -10,6 +10,7 @@ from hybrid_fp4 import gpumode, nn, old_pickles  # noqa: F401
 from hybrid_fp4.api.explain import explain
 from hybrid_fp4.api.gemm import dual_gemm, gemm, grouped_dual_gemm, grouped_gemm
 from hybrid_fp4.api.quantize import concat, quantize
+from hybrid_fp4.convert import peft_hooks as _peft_hooks  # noqa: F401
 from hybrid_fp4.convert.quantize_model import quantize_model
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError

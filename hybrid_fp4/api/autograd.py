@@ -1,46 +1,242 @@
-"""Makes `backward` raise, where it would otherwise drop an input's gradient silently."""
+"""Gives the result of a GEMM or of an MoE layer its backward pass.
 
+The forward pass is the same with and without gradients. Its result is linked to the inputs
+afterwards, so inference pays nothing, and training sees the bits that inference will.
+"""
+
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from hybrid_fp4.api import backward, moe_backward, op_library
+from hybrid_fp4.api.call import Call, ListCall, MoeCall
+from hybrid_fp4.api.op_library import OPTIONS, Parts, define, pack, pack_options, unpack_options
+from hybrid_fp4.api.straight_through import TrackedNVFP4Tensor, needs_gradient
 from hybrid_fp4.api.tracing import is_traced
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, unchecked
+from hybrid_fp4.core.wrappers import gathered
 
-NO_BACKWARD = "hybrid_fp4's GEMMs are for inference, and have no backward"
+_GEMM_FIELDS, _MOE_FIELDS = Call._fields[1:], MoeCall._fields[1:-2]
+_A, _B = map(_GEMM_FIELDS.index, ("a", "b"))
+_GEMM_INPUTS = tuple(map(_GEMM_FIELDS.index, ("a", "bias", "bias2")))
+_MOE_INPUTS = tuple(map(_MOE_FIELDS.index, ("x", "weights", "bias", "bias2", "down_bias")))
+
+Recipe = tuple[Any, ...]
+"""All of a call but its tensors, in types that an op takes. `_RECIPE` names the items.
+
+`wanted` has the fields that get a gradient, and `counts` each field's number of saved tensors.
+`flags` are the last two fields of a `MoeCall`, and empty for a GEMM.
+"""
+_RECIPE = f"int[] wanted, int[] counts, bool[] flags, {OPTIONS}"
 
 
-def refuse_backward(result: torch.Tensor, *inputs: object) -> torch.Tensor:
+def track_gemm(result: torch.Tensor, call: Call) -> torch.Tensor:
+    """Returns `result`, with a backward pass if an input needs a gradient."""
+    if not torch.is_grad_enabled():
+        return result
+    fields: list[Any] = list(call[1:])
+    wanted, inputs = _inputs_among(fields, _GEMM_INPUTS)
+    if not wanted:
+        return result
+    fields[_GEMM_FIELDS.index("out")] = None
+    if call.options.activation is None:
+        fields[_A] = None
+    dtype = inputs[0].dtype if wanted[0] == _A else result.dtype
+    return _link(result, inputs, fields, wanted, [], pack_options(call.options, dtype))
+
+
+def track_list(results: list[torch.Tensor], call: ListCall) -> list[torch.Tensor]:
+    if not torch.is_grad_enabled():
+        return results
+    options, a, b, _, biases = call
+    if not biases and not any(map(_source_is_tracked, a)):
+        return results
+    return [
+        track_gemm(
+            result, Call(options, a[index], b[index], None, biases[index] if biases else None)
+        )
+        if _source_is_tracked(a[index]) or (biases and _source_is_tracked(biases[index]))
+        else result
+        for index, result in enumerate(results)
+    ]
+
+
+def track_experts(result: torch.Tensor, call: MoeCall) -> torch.Tensor:
+    if not torch.is_grad_enabled():
+        return result
+    fields: list[Any] = list(call[1:-2])
+    wanted, inputs = _inputs_among(fields, _MOE_INPUTS)
+    if not wanted:
+        return result
+    options = pack_options(call.options, result.dtype)
+    return _link(result, inputs, fields, wanted, [call.quantizes, call.weights_on_input], options)
+
+
+def refuse_second_derivative() -> None:
+    """For a `backward` whose launches autograd cannot see, and would take for constants."""
     if torch.is_grad_enabled():
-        for value in inputs:
-            # An `isinstance` that fails is slow, so the other common types are skipped first.
-            if value is None or type(value) is NVFP4Tensor:
-                continue
-            if isinstance(value, torch.Tensor) and value.requires_grad:
-                refusal = _TracedRefusal if is_traced(value) else _Refusal
-                result = refusal.apply(result, value)
-    return result
+        raise RuntimeError("NVFP4 GEMMs have no second derivative: leave out create_graph=True")
 
 
-class _Refusal(torch.autograd.Function):
+def _source_is_tracked(value: Any) -> bool:
+    if value is None or isinstance(value, NVFP4Tensor):
+        return isinstance(value, TrackedNVFP4Tensor)
+    return needs_gradient(value)
+
+
+def _inputs_among(
+    fields: Sequence[Any], candidates: Sequence[int]
+) -> tuple[list[int], list[torch.Tensor]]:
+    wanted = [index for index in candidates if _source_is_tracked(fields[index])]
+    values = [fields[index] for index in wanted]
+    return wanted, [
+        gathered(value.source if isinstance(value, TrackedNVFP4Tensor) else value)
+        for value in values
+    ]
+
+
+def _link(
+    result: torch.Tensor,
+    inputs: list[torch.Tensor],
+    fields: Sequence[Any],
+    wanted: list[int],
+    flags: list[bool],
+    options: tuple[Any, ...],
+) -> torch.Tensor:
+    packed = [pack(field) for field in fields]
+    recipe = (wanted, [len(own) for own in packed], flags, *options)
+    parts = [part for own in packed for part in own]
+    if not is_traced(result, *inputs):
+        return _Link.apply(result, recipe, parts, *inputs)
+    if torch.compiler.is_exporting():
+        return _exported_link(result, inputs, parts, *recipe)
+    # Dynamo refuses a tensor that is given twice, as one bias or weight for gate and up would be.
+    distinct = [tensor.view_as(tensor) for tensor in (*inputs, *parts)]
+    return _TracedLink.apply(result, _Opaque(recipe), *distinct)
+
+
+class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, tracked: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, result: torch.Tensor, recipe: Recipe, parts: Parts, *inputs: torch.Tensor
+    ) -> torch.Tensor:
         ctx.mark_dirty(result)
+        # autograd cannot save what was made in inference mode, as a loaded model may have been.
+        ctx.recipe, ctx.unsaved = recipe, [part if part.is_inference() else None for part in parts]
+        ctx.save_for_backward(*(None if part.is_inference() else part for part in parts))
         return result
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError(NO_BACKWARD)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        refuse_second_derivative()
+        pairs = zip(ctx.saved_tensors, ctx.unsaved, strict=True)
+        parts = [other if saved is None else saved for saved, other in pairs]
+        run = _gradients if is_traced(gradient) else _run_gradients
+        # If the result is an `out` inside a tracked tensor, what it overwrote has no gradient.
+        overwritten = torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None
+        return overwritten, None, None, *run(gradient, parts, *ctx.recipe)
 
 
-class _TracedRefusal(torch.autograd.Function):
-    """A compiler traces `backward` even if nobody runs it, so the error waits inside an op."""
+class _Opaque:
+    """Hides a recipe from `torch.vmap`, which would take its lists for batches of arguments."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+
+class _TracedLink(torch.autograd.Function):
+    """The same in the form that compilers and `torch.func` take, which costs the host more."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, tracked: torch.Tensor) -> torch.Tensor:
-        ctx.shape, ctx.dtype = tracked.shape, tracked.dtype
+    def forward(result: torch.Tensor, hidden: _Opaque, *tensors: torch.Tensor) -> torch.Tensor:
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return gradient, torch.ops.hybrid_fp4.refuse_gradient(gradient, ctx.shape, ctx.dtype)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.recipe = inputs[1].recipe
+        ctx.save_for_backward(*inputs[2 + len(ctx.recipe[0]) :])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        parts = list(ctx.saved_tensors)
+        return None, None, *_gradients(gradient, parts, *ctx.recipe), *[None] * len(parts)
+
+
+def _fields_of(parts: Parts, counts: Sequence[int]) -> list[Parts]:
+    ends = itertools.accumulate(counts)
+    return [parts[end - count : end] for end, count in zip(ends, counts, strict=True)]
+
+
+def _run_gradients(
+    gradient: torch.Tensor,
+    parts: Parts,
+    wanted: Sequence[int],
+    counts: Sequence[int],
+    flags: Sequence[bool],
+    *options: Any,
+) -> Parts:
+    fields: list[Any] = [
+        unchecked(own[0], own[1].view(torch.float8_e4m3fn), own[2])
+        if len(own) == 3
+        else next(iter(own), None)
+        for own in _fields_of(parts, counts)
+    ]
+    names = [(_MOE_FIELDS if flags else _GEMM_FIELDS)[index] for index in wanted]
+    if flags:
+        fields += flags
+        found = moe_backward.experts(MoeCall(unpack_options(*options), *fields), gradient, names)
+    else:
+        found = backward.gemm(Call(unpack_options(*options), *fields), gradient, names)
+    return [found[name].contiguous() for name in names]
+
+
+def _allocate_gradients(
+    gradient: torch.Tensor,
+    parts: Parts,
+    wanted: Sequence[int],
+    counts: Sequence[int],
+    flags: Sequence[bool],
+    dtype: torch.dtype,
+    *options: Any,
+) -> Parts:
+    fields = _fields_of(parts, counts)
+    return [
+        fields[index][0].new_empty(fields[index][0].shape)
+        if flags or index != _A
+        else gradient.new_empty((*gradient.shape[:-1], 2 * fields[_B][0].shape[-1]), dtype=dtype)
+        for index in wanted
+    ]
+
+
+_gradients = define(
+    f"gradients(Tensor gradient, Tensor[] parts, {_RECIPE}) -> Tensor[]",
+    torch.no_grad()(_run_gradients),
+    _allocate_gradients,
+)
+
+
+def _save_for_export(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.recipe = inputs[3:]
+    ctx.save_for_backward(*inputs[2])
+
+
+def _backward_of_export(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    parts = list(ctx.saved_tensors)
+    # torch takes an empty list for one of tensors, and then wants a list of gradients for it.
+    others = ([] if item == [] else None for item in ctx.recipe)
+    return None, _gradients(gradient, parts, *ctx.recipe), [None] * len(parts), *others
+
+
+# An exported program keeps only the forward pass of an autograd function, but it keeps an op whole.
+_exported_link = define(
+    f"link(Tensor result, Tensor[] inputs, Tensor[] parts, {_RECIPE}) -> Tensor",
+    lambda result, *others: result.clone(),
+    lambda result, *others: torch.empty_like(result),
+)
+torch.library.register_autograd(
+    _exported_link, _backward_of_export, setup_context=_save_for_export, lib=op_library.LIBRARY
+)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from hybrid_fp4.api import validate
-from hybrid_fp4.api.autograd import refuse_backward
 from hybrid_fp4.api.call import Call, ListCall
 from hybrid_fp4.api.overlap import check_no_overlap
 from hybrid_fp4.api.signatures import once_per_signature
@@ -65,9 +64,7 @@ def gemm(call: Call) -> torch.Tensor:
         with torch.no_grad():
             for index, part in enumerate(out.detach()):
                 gemm(call._replace(a=matrix_of(a, index), out=part))
-    if bias is None and bias2 is None and not getattr(a, "requires_grad", False):
-        return out
-    return refuse_backward(out, a, bias, bias2)
+    return out
 
 
 def gemm_list(call: ListCall) -> list[torch.Tensor]:
@@ -94,9 +91,7 @@ def gemm_list(call: ListCall) -> list[torch.Tensor]:
         check_no_overlap(out, inputs, name_of)
         private.increment_version(out)
     launch(problem, list(map(Operands, a, b, out, absent, bias or absent)), device, backend)
-    if not torch.is_grad_enabled() or (bias is None and isinstance(a[0], NVFP4Tensor)):
-        return list(out)
-    return list(map(refuse_backward, out, a, bias or absent))
+    return list(out)
 
 
 def launch(

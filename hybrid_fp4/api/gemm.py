@@ -5,7 +5,7 @@ from typing import Any, overload
 
 import torch
 
-from hybrid_fp4.api import custom_ops, eager, validate
+from hybrid_fp4.api import autograd, custom_ops, eager, validate
 from hybrid_fp4.api.call import Activations, Biases, Call, ListCall, Options
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
@@ -26,6 +26,7 @@ def gemm(
     """Compute `activation(a @ b.T + bias)`.
 
     Sums, global scales, the bias and the activation are fp32, and the result is rounded once.
+    In all four GEMMs, `a` and the biases get gradients, and the weights are frozen.
 
     Args:
         a: The activations [..., K]: an fp16 or bf16 tensor, or an `NVFP4Tensor`.
@@ -49,7 +50,11 @@ def gemm(
         torch.Size([8, 128])
     """
     call = Call(Options(activation, out_dtype, allow_fp8, backend), a, b, out, bias)
-    return custom_ops.gemm(call) if is_traced(a, b, bias, out) else eager.gemm(call)
+    if is_traced(a, b, bias, out):
+        return custom_ops.gemm(call)
+    if bias is None and not getattr(a, "requires_grad", False):
+        return eager.gemm(call)
+    return autograd.track_gemm(eager.gemm(call), call)
 
 
 def dual_gemm(
@@ -150,10 +155,18 @@ def grouped_gemm(
         torch.Size([8, 128])
     """
     options = Options(activation, out_dtype, allow_fp8, backend)
-    runner = custom_ops if is_traced(a, b, bias, offsets, out) else eager
+    is_eager = not is_traced(a, b, bias, offsets, out)
     if offsets is None:
-        return runner.gemm_list(ListCall(options, a, b, out, bias))
-    return runner.gemm(Call(options, a, b, out, bias, offsets))
+        lists = ListCall(options, a, b, out, bias)
+        if is_eager:
+            return autograd.track_list(eager.gemm_list(lists), lists)
+        return custom_ops.gemm_list(lists)
+    call = Call(options, a, b, out, bias, offsets)
+    if not is_eager:
+        return custom_ops.gemm(call)
+    if bias is None and not getattr(a, "requires_grad", False):
+        return eager.gemm(call)
+    return autograd.track_gemm(eager.gemm(call), call)
 
 
 def grouped_dual_gemm(
@@ -206,4 +219,8 @@ def _dual(
         validate.require_nvfp4("b2", b2)
     bias1, bias2 = (None, None) if bias is None else validate.bias_pair(bias)
     call = Call(options, a, b1, out, bias1, offsets, b2, bias2)
-    return custom_ops.gemm(call) if is_traced(*call[1:]) else eager.gemm(call)
+    if is_traced(*call[1:]):
+        return custom_ops.gemm(call)
+    if bias1 is None and bias2 is None and not getattr(a, "requires_grad", False):
+        return eager.gemm(call)
+    return autograd.track_gemm(eager.gemm(call), call)

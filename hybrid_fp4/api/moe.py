@@ -1,7 +1,7 @@
 """An MoE layer on real tensors: sort the picks, run gate and up, run down, and sum for each token.
 
-A pick is one token's choice of one expert. No result requires grad, so the caller must make
-`backward` raise.
+A pick is one token's choice of one expert. No result requires grad: `autograd.py` adds the
+backward pass.
 """
 
 import contextlib

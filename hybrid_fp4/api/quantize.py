@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from hybrid_fp4.api import custom_ops
+from hybrid_fp4.api import custom_ops, straight_through
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.api.validate import check_operand, require_nvfp4
 from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
@@ -37,6 +37,9 @@ def quantize(
 
     A block that holds a NaN or an infinity gets a NaN scale. So does every block under a negative
     global scale on the GPU, which the host cannot check without waiting.
+
+    As the `a` of a GEMM, the result passes its gradient straight through to `x`. A `Parameter` is
+    taken for a weight, and gets none.
 
     Args:
         x: A matrix [rows, K] or a stack [L, rows, K], with K a multiple of 16.
@@ -79,14 +82,19 @@ def quantize(
             importance = gathered(importance)
             _check_importance(importance, x)
             importance = importance.detach().to(x.device)
-        x = gathered(x.detach())
+        values = gathered(x.detach())
         for other in () if is_eager else (scale, importance):
             if other is not None:
-                # Results are allocated like `x`, so it must be batched or fake if another is.
-                x = x * other.new_ones((), dtype=x.dtype)
-        return mse_quantizer.quantize(x, scale, per_row, importance)
-    run = helper_kernels.quantize if is_eager else custom_ops.quantize
-    return run(x.detach() if x.requires_grad else x, scale, per_row)
+                # Results are allocated like these, so they must be batched or fake if another is.
+                values = values * other.new_ones((), dtype=x.dtype)
+        rounded = mse_quantizer.quantize(values, scale, per_row, importance)
+    elif is_eager and not x.requires_grad:
+        return helper_kernels.quantize(x, scale, per_row)
+    else:
+        run = helper_kernels.quantize if is_eager else custom_ops.quantize
+        rounded = run(x.detach(), scale, per_row)
+    # A parameter is taken for a weight, which must not be kept alive by its quantized copy.
+    return rounded if type(x) is torch.nn.Parameter else straight_through.track(rounded, x)
 
 
 def concat(tensors: Sequence[NVFP4Tensor]) -> NVFP4Tensor:

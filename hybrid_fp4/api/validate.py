@@ -131,7 +131,7 @@ def check_list_call(call: ListCall) -> Checked:
 
 def check_untracked(name: str, out: torch.Tensor) -> None:
     if out.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} must not require grad: the GEMMs have no backward")
+        raise ValueError(f"{name} must not require grad: leave out `out`, and use the result")
 
 
 def check_group_count(count: int) -> None:

@@ -23,6 +23,8 @@ OURS = ("triton", "ptx", "auto")
 PEERS = ("cuBLAS", "humming", "Marlin", "_scaled_mm", "torch")
 FP8_OURS, FP8_CUBLAS = "allow_fp8", "FP8 cuBLAS"
 """Two more columns of the `models` suite. The second is no peer, since it runs another model."""
+NF4 = "NF4"
+"""bitsandbytes' column in the `lora` suite. It too runs another model, and is no peer."""
 
 # Peers round more than once, some in bf16. This bound only shows that they were called correctly.
 _PEER_ERROR = 2e-2

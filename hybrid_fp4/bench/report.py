@@ -8,9 +8,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from hybrid_fp4.bench import charts
-from hybrid_fp4.bench.measure import FP8_CUBLAS, FP8_OURS, OURS, PEERS, Row, geometric_mean
+from hybrid_fp4.bench.measure import FP8_CUBLAS, FP8_OURS, NF4, OURS, PEERS, Row, geometric_mean
 
-_COLUMNS = (*OURS, FP8_OURS, *PEERS, FP8_CUBLAS)
+_COLUMNS = (*OURS, FP8_OURS, *PEERS, FP8_CUBLAS, NF4)
 _TITLES = {"triton": "Triton", "ptx": "PTX"}
 _SHOWN_ARCHITECTURES = ("sm_80", "sm_90", "sm_100", "sm_120")
 

@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from hybrid_fp4.bench import generating, host, layers, measure, quantizing, suites
+from hybrid_fp4.bench import generating, host, layers, measure, quantizing, suites, training
 from hybrid_fp4.bench.charts import check_plot_format
 from hybrid_fp4.bench.report import Report
 from hybrid_fp4.cli import machine, shapes
 from hybrid_fp4.core.target import Target, missing_gpu
 
 _OTHER_SUITES = {"layers": layers.measure, "quantize": quantizing.measure, "host": host.measure}
-# It needs transformers and most of a large GPU, so it runs only when it is named.
-_NAMED_SUITES = _OTHER_SUITES | {"generate": generating.measure}
+# These need transformers and most of a large GPU, so they run only when they are named.
+_NAMED_SUITES = _OTHER_SUITES | {"generate": generating.measure, "lora": training.measure}
 _DESCRIPTIONS = {
     "models": "five layers of real models at 2 to 4096 bf16 tokens",
     "gemm": "the GPU MODE contest's plain GEMMs",
@@ -36,6 +36,7 @@ _DESCRIPTIONS = {
     "quantize": "the quantizer, against memory bandwidth",
     "host": "the CPU time of one eager call",
     "generate": "tokens per second of whole models; needs transformers",
+    "lora": "time and memory of a LoRA training step; needs transformers and peft",
 }
 
 
@@ -64,6 +65,8 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError("--plot needs a GPU and matplotlib (pip install matplotlib)")
     if "generate" in (options.suite or ()) and not importlib.util.find_spec("transformers"):
         raise ValueError("--suite generate needs transformers (pip install transformers)")
+    if "lora" in (options.suite or ()) and not importlib.util.find_spec("peft"):
+        raise ValueError("--suite lora needs peft (pip install peft)")
     if gpu:
         machine.require_gpu("bench")
     if options.plot:

@@ -2,101 +2,106 @@
 
 import copy
 import re
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from hybrid_fp4.core.errors import UnsupportedError
-
-_BASE_LAYER = "base_layer"
+BASE_LAYER = "base_layer"
 # The names of the children in which peft's modules hold what they adapt.
-_ADAPTED = (_BASE_LAYER, "base_model", "model", "lora_model")
+_ADAPTED = (BASE_LAYER, "base_model", "model", "lora_model")
 _LORA = re.compile(r"(^|_)lora(_|$)", re.IGNORECASE)
 
 
 def plain_name(name: str) -> str:
     """Returns the name that the layer had before an adapter wrapped it."""
-    return name.replace(f".{_BASE_LAYER}", "")
+    return name.replace(f".{BASE_LAYER}", "")
 
 
 def wrappers_of(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:
     """Returns the adapters around the layer `name`, innermost first."""
     wrappers = []
-    while name.rpartition(".")[2] == _BASE_LAYER:
+    while name.rpartition(".")[2] == BASE_LAYER:
         name = name.rpartition(".")[0]
         wrappers.append(model.get_submodule(name))
     return wrappers
+
+
+def innermost_wrapper(wrapper: Any) -> Any:
+    """Adapters may be nested. Returns the one whose `base_layer` is the adapted layer itself."""
+    while hasattr(wrapper.base_layer, BASE_LAYER):
+        wrapper = wrapper.base_layer
+    return wrapper
 
 
 def is_in_adapter(model: torch.nn.Module, name: str) -> bool:
     """Whether the layer is an adapter's own: inside a peft class, or with "lora" in its name."""
     parent = model
     for part in name.split("."):
-        if part not in _ADAPTED and (_is_from_peft(parent) or _LORA.search(part)):
+        if part not in _ADAPTED and (is_from_peft(parent) or _LORA.search(part)):
             return True
         parent = parent.get_submodule(part)
     return False
 
 
-def _is_from_peft(module: torch.nn.Module) -> bool:
+def is_from_peft(module: torch.nn.Module) -> bool:
     is_defined_there = any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
     return is_defined_there or hasattr(type(module), "adapter_layer_names")
 
 
 def needs_float_weight(wrapper: Any) -> bool:
-    """Whether an adapter reads its base layer's weight, as DoRA does.
+    """Whether an adapter reads its base layer's weight, as DoRA does."""
+    layer = innermost_wrapper(wrapper).base_layer
+    return type(layer) is not torch.nn.Linear or trial_error(wrapper) is not None
 
-    peft has dozens of methods and options, so the adapter is tried on a layer that hides its
-    weight. The trial runs on a shallow copy, with all of the layer's adapters switched on.
+
+def trial_error(wrapper: Any) -> Exception | None:
+    """What an adapter raises, if anything, over a linear layer that hides its weight.
+
+    peft has dozens of methods and options, so they are tried and not listed. The trial runs on a
+    shallow copy, with all of the layer's adapters switched on.
     """
-    layer = wrapper
-    while hasattr(layer, _BASE_LAYER):
-        layer = layer.base_layer
-    if type(layer) is not torch.nn.Linear:
-        return True
+    layer = _LayerOfZeros(innermost_wrapper(wrapper).base_layer)
+    x = torch.zeros(1, 1, layer.in_features, dtype=layer.weight.dtype, device=layer.weight.device)
     modes = {module: module.training for module in wrapper.modules()}
     try:
         trial = copy.copy(wrapper)
-        vars(trial)["_modules"] = wrapper._modules | {_BASE_LAYER: _HiddenWeight(layer)}
-        if _is_from_peft(wrapper):
+        vars(trial)["_modules"] = wrapper._modules | {BASE_LAYER: layer}
+        if is_from_peft(wrapper):
             trial._active_adapter = wrapper._all_available_adapter_names()
             trial._disable_adapters, trial.merged_adapters = False, []
         with torch.no_grad():
             # The instance may have a `forward` from accelerate, which is bound to the original.
-            type(trial).forward(trial.eval(), layer.weight.new_zeros(1, 1, layer.in_features))
-    except Exception:  # Each kind of adapter fails in its own way.
-        return True
+            type(trial).forward(trial.eval(), x)
+    except Exception as error:  # Each kind of adapter fails in its own way.
+        return error
     finally:
         for module, is_training in modes.items():
             module.training = is_training
-    return False
+    return None
 
 
-def forbid_merging(wrapper: torch.nn.Module) -> None:
-    """peft would take the codes of an NVFP4 weight for its values, and could overwrite them."""
-    if _is_from_peft(wrapper):
-        vars(wrapper)["merge"] = _refuse_merging
-        if getattr(wrapper, "merged", False):
-            vars(wrapper)["unmerge"] = _refuse_merging
+class HiddenNVFP4Weight:
+    """Has the shape, type and device of a weight. Any use of its values raises an error."""
+
+    __slots__ = ("device", "dtype", "requires_grad", "shape")
+    ndim = 2
+
+    def __init__(self, weight: Any, dtype: Any) -> None:
+        self.shape, self.device, self.dtype = weight.shape, weight.device, dtype
+        self.requires_grad = False
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
 
 
-def _refuse_merging(*args: Any, **kwargs: Any) -> None:
-    raise UnsupportedError(
-        "an adapter cannot be merged into an NVFP4 weight, or out of one; do that before "
-        "quantize_model"
-    )
-
-
-class _HiddenWeight(torch.nn.Module):
+class _LayerOfZeros(torch.nn.Linear):
     """Has the shapes and types of a linear layer, and none of its weight's values."""
 
-    def __init__(self, layer: torch.nn.Linear) -> None:
-        super().__init__()
+    def __init__(self, layer: Any) -> None:
+        torch.nn.Module.__init__(self)
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.bias = layer.bias
-        weight = layer.weight
-        self.weight = SimpleNamespace(dtype=weight.dtype, device=weight.device, shape=weight.shape)
+        vars(self)["weight"] = HiddenNVFP4Weight(layer.weight, layer.weight.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.new_zeros(*x.shape[:-1], self.out_features)

@@ -115,8 +115,6 @@ def quantize_model(
                 for name in aliases[first]:
                     install.replace(model, name, converted)
                     del skipped[name]
-                    for wrapper in adapters.wrappers_of(model, name):
-                        adapters.forbid_merging(wrapper)
         gated_mlp.fuse_mlps(model)
     finally:
         # An interrupted conversion leaves a working model, whose config must describe it.

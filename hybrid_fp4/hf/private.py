@@ -57,6 +57,11 @@ def has_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
 
+def forget_adapter(model: Any) -> None:
+    """`add_adapter` marks the model before it tries, and leaves the mark if it fails."""
+    vars(model).pop("_hf_peft_config_loaded", None)
+
+
 def include_in_push(model: Any, path: Path) -> None:
     """`push_to_hub=True` uploads only what the save wrote, so `path` is made to seem new."""
     timestamps = model._get_files_timestamps(path.parent)

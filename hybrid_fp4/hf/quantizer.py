@@ -15,6 +15,7 @@ from hybrid_fp4.checkpoint.reader import FP8, Checkpoint
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.hf import experts, extra_tensors, load_plan, private, renaming, save, tied_weights
 from hybrid_fp4.hf.load_weights import WeightLoader
+from hybrid_fp4.nn import Linear
 from hybrid_fp4.nn.projection import FLOATS
 from hybrid_fp4.replace import gated_mlp
 from hybrid_fp4.replace.layers import record_outcome
@@ -115,7 +116,7 @@ class NVFP4Quantizer(HfQuantizer):
             name: "the checkpoint holds it "
             + ("in FP8, and it was dequantized" if name in self._dequantized else "unquantized")
             for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear)
+            if (isinstance(module, torch.nn.Linear) and not isinstance(module, Linear))
             or experts.holds_experts(module)
             or name in self._dequantized
         }
@@ -130,7 +131,7 @@ class NVFP4Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
 
     @property
     def is_compileable(self) -> bool:

@@ -1,4 +1,4 @@
-"""Layers that hold NVFP4 weights, for inference."""
+"""Layers that hold frozen NVFP4 weights."""
 
 from hybrid_fp4.nn.experts import Experts
 from hybrid_fp4.nn.linear import Linear

@@ -30,8 +30,7 @@ class GuardedModule(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._fixed:
-            is_same = isinstance(value, (int, str)) and getattr(self, name, value) == value
-            if not is_same:
+            if not self._is_current(name, value):
                 raise AttributeError(
                     f"cannot assign {name!r} of {self._title()}: build a new layer, or load a state"
                 )
@@ -46,6 +45,10 @@ class GuardedModule(torch.nn.Module):
             )
         else:
             super().__setattr__(name, value)
+
+    def _is_current(self, name: str, value: Any) -> bool:
+        """Whether a fixed attribute is unset, or has this value already."""
+        return isinstance(value, (int, str)) and getattr(self, name, value) == value
 
     def _assign(self, name: str, value: Any) -> None:
         """Checks the value and stores it. A subclass adds the checks of its own attributes."""

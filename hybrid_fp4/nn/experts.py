@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api import custom_ops, moe, validate
-from hybrid_fp4.api.autograd import refuse_backward
+from hybrid_fp4.api import autograd, custom_ops, moe, validate
 from hybrid_fp4.api.call import MoeCall, Options
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
@@ -124,15 +123,12 @@ class Experts(StateDictLayer):
         _check_routing(hidden_states, top_k_index, top_k_weights, up, down)
         hidden_states = as_autocast_asks(hidden_states)
         result = self._mix(as_rows(hidden_states), as_rows(top_k_index), as_rows(top_k_weights))
-        if torch.is_grad_enabled():
-            result = refuse_backward(
-                result, top_k_weights, *(getattr(self, name) for name in BIASES)
-            )
         return like_input(result, hidden_states)
 
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         call = self.as_call(x, index, weights)
-        return custom_ops.experts(call) if is_traced(*call[1:-2]) else moe.experts(call)
+        result = custom_ops.experts(call) if is_traced(*call[1:-2]) else moe.experts(call)
+        return autograd.track_experts(result, call)
 
     def as_call(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> MoeCall:
         """Packs two-dimensional inputs and the layer's tensors into the record that runs."""

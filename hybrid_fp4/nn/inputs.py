@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from hybrid_fp4.api.autograd import refuse_backward
 from hybrid_fp4.api.quantize import quantize
 from hybrid_fp4.api.validate import check_rows
 from hybrid_fp4.core import private
@@ -31,6 +30,8 @@ def operand(x: torch.Tensor, mode: str, *projections: Projection) -> NVFP4Tensor
     """
     if mode == "16bit":
         return x.bfloat16() if x.dtype is torch.float32 else x
+    if type(x) is torch.nn.Parameter:  # `quantize` would take it for a frozen weight.
+        x = x.view_as(x)
     scale = shared_input_scale(*projections)
     return quantize(as_rows(x), scale, per_row=scale is None)
 
@@ -49,8 +50,7 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 
 
 def like_input(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """Gives a result the leading dimensions of `x`, and a backward that raises if `x` needs one."""
-    y = refuse_backward(y, x)
+    """Gives a result the leading dimensions of `x`."""
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 

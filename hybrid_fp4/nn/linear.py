@@ -1,6 +1,7 @@
 """`Linear`: the NVFP4 counterpart of `torch.nn.Linear`."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -14,8 +15,20 @@ from hybrid_fp4.nn.projection import Projection, as_parameter
 from hybrid_fp4.nn.state_dict.save_load import StateDictLayer
 
 
-class Linear(StateDictLayer, Projection):
-    """A linear layer with an NVFP4 weight, for inference. It copies the tensors that it is given.
+class _PassesForTorchs(torch.nn.Linear):
+    """A `torch.nn.Linear` with no float weight to create or to initialize."""
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)
+
+    def reset_parameters(self) -> None:
+        pass
+
+
+class Linear(StateDictLayer, Projection, _PassesForTorchs):
+    """A linear layer with a frozen NVFP4 weight. It copies the tensors that it is given.
+
+    It is a `torch.nn.Linear`, which is how peft finds the layers that can take an adapter.
 
     Args:
         weight: An `NVFP4Tensor` [N, K].
@@ -35,6 +48,8 @@ class Linear(StateDictLayer, Projection):
     _fixed = (*Projection._fixed, "in_features", "out_features")
 
     _name: str | None = None
+    sum_gradient: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """In a column shard, the step that adds up the ranks' gradients of the input."""
 
     def __init__(
         self,
@@ -87,6 +102,15 @@ class Linear(StateDictLayer, Projection):
         a = operand(x, self.activations, self)
         y = gemm(a, weight, bias=bias, out_dtype=out_dtype or x.dtype, allow_fp8=self.allow_fp8)
         return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
+
+    @property
+    def float_type(self) -> torch.dtype | None:
+        """The type of the float weight that the layer stands for. It follows the model's casts."""
+        return self._dtype
+
+    @float_type.setter
+    def float_type(self, dtype: torch.dtype) -> None:
+        self._dtype, self._weight = dtype, None
 
     def stand_in_for(self, name: str, dtype: torch.dtype) -> None:
         """Records the name of the layer that this one replaces, and the type of its weight."""

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from hybrid_fp4.api import validate
+from hybrid_fp4.api.gating import gated
 from hybrid_fp4.api.gemm import dual_gemm
-from hybrid_fp4.core.epilogue import Activation, Epilogue
+from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.private import has_hooks
 from hybrid_fp4.core.tensor import NVFP4Tensor
@@ -95,14 +96,14 @@ class GatedMLP(GuardedModule):
         layers: Any = self._modules
         gate, up, down = layers["gate_proj"], layers["up_proj"], layers["down_proj"]
         if not (_is_plain(gate) and _is_plain(up)) or gate.activations != up.activations:
-            epilogue = Epilogue.of(True, self.activation)
-            hidden = epilogue.activate(gate(x).float()) * epilogue.up_factor(up(x).float())
-            return down(hidden.to(as_autocast_asks(x).dtype))
+            return down(gated(self.activation, gate(x), up(x), as_autocast_asks(x).dtype))
         weight = gate.current_weight()
         rows = check_input("x", x, weight)
         if isinstance(down, Linear):  # An adapter may have taken its place.
             validate.check_rows(rows, down.out_features, down.in_features)
         x = as_autocast_asks(x)
+        if gate.sum_gradient is not None:
+            x = gate.sum_gradient(x)
         a = operand(x, gate.activations, gate, up)
         hidden = dual_gemm(
             a,

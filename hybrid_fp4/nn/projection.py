@@ -19,6 +19,7 @@ from hybrid_fp4.core.tensor import (
     broadcast_to_rows,
     has_row_scales,
     own_copy,
+    tensors_of,
     unchecked,
 )
 from hybrid_fp4.core.wrappers import has_values, is_wrapper
@@ -209,6 +210,13 @@ class Projection(GuardedModule):
         if offers_scale and is_calibrated(input_scale) != self.calibrated:
             return "changes whether inputs get a dynamic scale"
         return None
+
+    def _is_current(self, name: str, value: Any) -> bool:
+        """peft assigns a layer its own weight when it takes an adapter off."""
+        if name == "weight" and isinstance(value, NVFP4Tensor):
+            pairs = zip(tensors_of(value), _WEIGHT_BUFFERS, strict=True)
+            return all(part is self._buffers[buffer] for part, buffer in pairs)
+        return super()._is_current(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
         if name not in Projection._assignable:

@@ -1,6 +1,5 @@
 """Tensor and expert parallelism: each rank keeps a part of a layer, bit for bit."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import distributed
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, take, tensors_of
+from hybrid_fp4.nn.collectives import Ranks
 from hybrid_fp4.nn.experts import BIASES, PROJECTIONS, Experts
 from hybrid_fp4.nn.inputs import as_autocast_asks
 from hybrid_fp4.nn.linear import Linear
@@ -75,7 +75,23 @@ def shard(
         return RowParallelLinear(part, layer.bias, group, **options)
     rows = _own_features(layer.out_features, group)
     bias = None if layer.bias is None else layer.bias[rows]
-    return Linear(take(layer.weight, rows), bias, **options)
+    return ColumnParallelLinear(take(layer.weight, rows), bias, group, **options)
+
+
+class ColumnParallelLinear(Linear):
+    """Holds some output features, and so finds only a part of the input's gradient."""
+
+    def __init__(
+        self, weight: NVFP4Tensor, bias: torch.Tensor | None, group: Any, **options: Any
+    ) -> None:
+        super().__init__(weight, bias, **options)
+        self.sum_gradient = Ranks(group).sum_gradient
+
+    def multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        assert self.sum_gradient is not None
+        return super().multiply(self.sum_gradient(x), bias, out_dtype)
 
 
 class RowParallelLinear(Linear):
@@ -86,11 +102,11 @@ class RowParallelLinear(Linear):
     ) -> None:
         super().__init__(weight, bias, **options)
         self._adds_bias = distributed.get_rank(group) == 0
-        self._add_up = _all_reduce_in(group)
+        self._ranks = Ranks(group)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         sums = self.multiply(x, self.bias if self._adds_bias else None, torch.float32)
-        self._add_up(sums.detach())
+        self._ranks.add_up(sums)
         return sums.to(as_autocast_asks(x).dtype)
 
 
@@ -121,21 +137,17 @@ class ParallelExperts(Experts):
             allow_fp8=whole.allow_fp8,
         )
         self.first_expert = own.start
-        self._add_up = _all_reduce_in(group)
+        self._ranks = Ranks(group)
 
     def _mix(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        x, weights = self._ranks.sum_gradient(x), self._ranks.sum_gradient(weights)
         # Another rank's expert falls outside this rank's range, and so adds nothing here.
         sums = super()._mix(x, index - self.first_expert, weights)
-        self._add_up(sums.detach())
+        self._ranks.add_up(sums)
         return sums.to(x.dtype)
 
     def _expert_numbers(self) -> range:
         return range(self.first_expert, self.first_expert + self.num_experts)
-
-
-def _all_reduce_in(group: Any) -> Callable[[torch.Tensor], object]:
-    """Hides the group in a function, which `deepcopy` shares. A group cannot be copied."""
-    return lambda sums: distributed.all_reduce(sums, group=group)
 
 
 def _own_features(size: int, group: Any) -> slice:

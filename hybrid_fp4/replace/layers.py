@@ -24,3 +24,7 @@ def record_outcome(model: Any, skipped: dict[str, str]) -> None:
     modes = {layer.activations for layer in nvfp4_layers(model).values()}
     model.nvfp4_activations = "mixed" if len(modes) > 1 else next(iter(modes), None)
     model.nvfp4_skipped = skipped
+    if hasattr(model, "gradient_checkpointing_enable"):
+        # peft's `prepare_model_for_kbit_training` turns on checkpointing, and keeps 16-bit types,
+        # only for the formats that it lists. Of its marks, only this one has no other effect.
+        model.hqq_quantized = bool(modes)

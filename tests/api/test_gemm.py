@@ -297,20 +297,6 @@ def test_the_same_call_gives_the_same_bits(backend):
     assert all(torch.equal(bits(first), bits(other)) for other in others)
 
 
-def test_backward_raises(backend):
-    b = random_groups(DENSE, backend.device)[0].b
-    a = torch.randn(2, 37, 256, device=backend.device).half().requires_grad_()
-    for out in (
-        fp4.gemm(a, b, backend=backend.name),
-        fp4.grouped_gemm([a[0]], [b], backend=backend.name)[0],
-        fp4.gemm(a.detach(), b, bias=a[0, 0, :136], backend=backend.name),
-        fp4.dual_gemm(a.detach(), b, b, bias=(None, a[0, 0, :136]), backend=backend.name),
-        fp4.grouped_gemm([a[0].detach()], [b], bias=[a[0, 0, :136]], backend=backend.name)[0],
-    ):
-        with pytest.raises(RuntimeError, match="no backward"):
-            out.sum().backward()
-
-
 def test_inference_mode(backend):
     with torch.inference_mode():
         backend.check(DENSE)

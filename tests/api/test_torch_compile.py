@@ -93,15 +93,6 @@ def test_ops_pass_opcheck(device):
         torch.library.opcheck(op, arguments)
 
 
-@pytest.mark.parametrize("activations", ["16bit", "fp4"])
-def test_backward_raises_but_forward_runs(device, activations):
-    mlp, x = random_mlp(activations, device), rows(4, device).requires_grad_()
-    y = torch.compile(mlp, fullgraph=True)(x)
-    assert torch.equal(y, mlp(x))
-    with pytest.raises(RuntimeError, match="no backward"):
-        y.sum().backward()
-
-
 def test_bad_arguments_are_still_named():
     w = fp4.quantize(torch.randn(8, 32))
     with pytest.raises(ValueError, match="same K"):

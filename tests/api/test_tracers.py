@@ -116,9 +116,3 @@ def test_a_fake_call_leaves_nothing_behind_for_a_real_one(device, monkeypatch):
     with FakeTensorMode():
         assert product().shape == (128, 128, 1)
     assert (product() == 64).all()
-
-
-def test_backward_still_raises_under_a_mode():
-    layer, x = random_linear("16bit", "cpu"), rows(4, "cpu").requires_grad_()
-    with Recorder(), pytest.raises(RuntimeError, match="no backward"):
-        layer(x).sum().backward()

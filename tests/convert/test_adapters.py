@@ -29,16 +29,6 @@ def test_an_adapter_stays_in_floats_and_still_acts(method, tmp_path):
     assert next(files).read_bytes() == next(files).read_bytes()
 
 
-@pytest.mark.parametrize("method", ["lora", "ia3"])
-def test_merging_an_adapter_into_nvfp4_is_refused_and_changes_nothing(method):
-    model = fp4.quantize_model(adapted(method))
-    before = logits(model)
-    for merge in (model.merge_adapter, model.merge_and_unload):
-        with pytest.raises(fp4.UnsupportedError, match="before quantize_model"):
-            merge()
-    assert torch.equal(logits(model), before)
-
-
 def test_the_layer_under_an_adapter_is_known_by_its_own_name(tmp_path):
     ignore = ["lm_head", r"re:.*\.down_proj"]
     model = peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(r=16, **TARGETS))

@@ -243,24 +243,6 @@ def test_a_bad_state_changes_nothing(key, value):
     assert torch.equal(layer(*inputs), wanted)
 
 
-@modes
-@all_kinds
-def test_backward_raises(kind, activations):
-    layer, inputs = layer_and_inputs(kind, activations, "cpu")
-    inputs[0].requires_grad_()
-    with pytest.raises(RuntimeError, match="no backward"):
-        layer(*inputs).sum().backward()
-
-
-@modes
-@pytest.mark.parametrize("name", ["gate_proj_bias", "up_proj_bias", "down_proj_bias"])
-def test_backward_to_an_experts_bias_raises(name, activations, device):
-    layer, inputs = layer_and_inputs("clamped", activations, device)
-    getattr(layer, name).requires_grad_()
-    with pytest.raises(RuntimeError, match="no backward"):
-        layer(*inputs).sum().backward()
-
-
 @pytest.mark.parametrize("layer", [fp4.nn.Linear, fp4.nn.GatedMLP, fp4.nn.Experts])
 def test_the_example_of_forward_runs(layer):
     (example,) = doctest.DocTestFinder().find(layer.forward, globs={"fp4": fp4, "torch": torch})

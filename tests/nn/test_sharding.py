@@ -1,6 +1,7 @@
 """Tensor parallelism, on two gloo processes. It has not run on several GPUs."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import distributed
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.replace.readable import ReadableLinear
+from tests.support.helpers import relative_error
 from tests.support.layers import (
     EXPERTS,
     HIDDEN,
@@ -47,6 +49,7 @@ def run_rank(rank, store):
         )
 
         check_experts(rank, activations)
+        check_gradients(activations)
 
     joined = fp4.nn.Linear(fp4.quantize(torch.randn(304, 304), per_row=True), allow_fp8=True)
     assert torch.equal(decoded(fp4.nn.shard(joined, "column")), decoded(joined)[own])
@@ -65,6 +68,29 @@ def run_rank(rank, store):
     with pytest.raises(ValueError, match="style"):
         fp4.nn.shard(layer)
     distributed.destroy_process_group()
+
+
+def check_gradients(activations):
+    """Each rank gets the whole gradient of an input that all ranks share."""
+
+    def assert_same_gradients(part, whole, inputs):
+        seed = torch.randn(whole.shape)
+        pairs = zip(*(torch.autograd.grad(y, inputs, seed) for y in (part, whole)), strict=True)
+        assert all(relative_error(*pair) < 0.01 for pair in pairs)
+
+    x, weights = torch.randn(9, HIDDEN, requires_grad=True), torch.rand(9, 3, requires_grad=True)
+    mlp = random_mlp(activations, "cpu", 304, input_scale=0.004)
+    part = fp4.nn.shard(mlp)
+    assert_same_gradients(part(x), mlp(x), [x])
+    if activations == "16bit":
+        compiled = torch.compile(part, fullgraph=True, backend="aot_eager")
+        assert_same_gradients(compiled(x), mlp(x), [x])
+    torch.save(part.up_proj, file := io.BytesIO())
+    column = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_same_gradients(part.down_proj(column(x)), mlp.down_proj(mlp.up_proj(x)), [x])
+    experts, index = random_experts(activations, "cpu"), torch.randint(EXPERTS, (9, 3))
+    results = (layer(x, index, weights) for layer in (fp4.nn.shard(experts), experts))
+    assert_same_gradients(*results, [x, weights])
 
 
 def check_experts(rank, activations):

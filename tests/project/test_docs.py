@@ -57,6 +57,15 @@ def test_the_perplexity_script(small_chat_model, tmp_path):
     assert len(set(report[1:10:2])) == 5
 
 
+def test_the_lora_script(small_chat_model, tmp_path):
+    (tmp_path / "text").write_text(" ".join(f"w{index % 16}" for index in range(128)))
+    options = ["text", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--merge", "--steps", 4]
+    options += ["--window-tokens", 32, "--held-out", 1, "--learning-rate", 0.01]
+    report = run_python(ROOT / "examples/finetune_lora.py", *options, **small_chat_model)
+    before, after, merged, _ = map(float, re.findall(r"[\d.]+", report))
+    assert after < before / 2 and merged == pytest.approx(after, rel=0.03)
+
+
 def test_every_public_name_is_documented():
     text = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/models.md").read_text()
     assert [name for name in fp4.__all__ + fp4.nn.__all__ if name not in text] == []

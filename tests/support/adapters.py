@@ -5,7 +5,7 @@ import copy
 import peft
 import torch
 
-from tests.support.checkpoints import tiny_model
+from tests.support.checkpoints import nvfp4_layers, tiny_model
 
 TARGETS = {"target_modules": ["q_proj", "up_proj", "down_proj"]}
 
@@ -24,9 +24,24 @@ ADAPTERS = {
 }
 
 
-def adapted(method):
-    model = peft.get_peft_model(tiny_model("llama").float(), copy.deepcopy(ADAPTERS[method]))
-    for parameter in model.parameters():
+def trained(model, config):
+    """The model under an adapter with random values, which depend only on its shapes."""
+    model = peft.get_peft_model(model, copy.deepcopy(config))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            parameter.data += torch.randn_like(parameter) * 0.05
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter) * 0.05
+            parameter.data = noise if "lora_" in name else parameter.data + noise
     return model.eval()
+
+
+def adapted(method):
+    return trained(tiny_model("llama").float(), ADAPTERS[method])
+
+
+def dequantized(model):
+    """A tiny Llama in fp32, with the values of this one's NVFP4 weights."""
+    floats = tiny_model("llama").to(model.device, torch.float32)
+    for name, layer in nvfp4_layers(model).items():
+        floats.get_submodule(name).weight.data = layer.weight.dequantize()
+    return floats

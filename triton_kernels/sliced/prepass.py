@@ -56,7 +56,7 @@ def convert_weights(call: tl.tuple, spec: tl.constexpr) -> None:
     codes, scales, is_unused = _weight_rows(call, row_block, spec)
     if is_unused:
         return
-    values = _load_nvfp4(codes, scales, first, k, WEIGHT_BLOCK_K, spec)
+    values = load_nvfp4(codes, scales, first, k, WEIGHT_BLOCK_K, spec)
     rows = row_block * ROWS + tl.arange(0, ROWS)
     if spec.in_fp8:
         powers = tl.load(arguments.pointer(call, "weight_scales", tl.float32, spec) + rows)
@@ -118,7 +118,7 @@ def _load_token(
         codes += (batch * arguments.word(call, "a_matrix_rows", spec) + token) * (k // 2)
         scales = arguments.pointer(call, "a_scales", tl.int32, spec)
         scales = scale_words(scales, batch, token, m, k)
-        values = _load_nvfp4(codes, scales, first, k, _TOKEN_BLOCK_K, spec)
+        values = load_nvfp4(codes, scales, first, k, _TOKEN_BLOCK_K, spec)
     else:
         source = arguments.aligned_pointer(call, "a_data", float_type(spec.a_format), spec)
         ks = first + tl.arange(0, _TOKEN_BLOCK_K)[None, :]
@@ -135,7 +135,7 @@ def _load_token_fp32(
 
 
 @triton.jit
-def _load_nvfp4(
+def load_nvfp4(
     codes: tl.tensor,
     scales: tl.tensor,
     first: tl.tensor,

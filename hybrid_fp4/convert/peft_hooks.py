@@ -1,0 +1,83 @@
+"""Lets peft work on NVFP4 layers, with no registration call and without importing it.
+
+torch calls a hook whenever a module gets a child. That shows when peft takes hold of a model with
+NVFP4 layers, or wraps one of them. Only then is peft touched, and other models behave as before.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hybrid_fp4.convert import adapters, injection, merging
+from hybrid_fp4.nn import Linear
+from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome
+
+Module = torch.nn.Module
+
+_MERGED = "an adapter was merged into it"
+
+
+def _notice_child(parent: Any, name: str, child: Any) -> None:
+    if name not in (adapters.BASE_LAYER, "model") or child is None:
+        return
+    if not adapters.is_from_peft(parent) or not nvfp4_layers(child):
+        return
+    _wrap_tuner()
+    for method in ("merge", "unmerge") if name == adapters.BASE_LAYER else ():
+        if hasattr(type(parent), method):
+            vars(parent)[method] = _Method(parent, method)
+
+
+class _Method:
+    """A function of `merging`, as a method of one adapter layer. It follows copies and pickles.
+
+    Its reference is weak, since a cycle would keep a deleted model in GPU memory.
+    """
+
+    def __init__(self, wrapper: Module, name: str) -> None:
+        self._wrapper, self._name = weakref.ref(wrapper), name
+        # Unpickling calls no hook.
+        _wrap_tuner()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        getattr(merging, self._name)(self._wrapper(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self._wrapper(), self._name)
+
+
+@functools.cache
+def _wrap_tuner() -> None:
+    from peft.tuners.tuners_utils import BaseTuner
+    from peft.utils import transformers_weight_conversion as conversion
+
+    from hybrid_fp4.hf.model_methods import wrap
+
+    wrap(BaseTuner, "inject_adapter", injection.inject)
+    wrap(BaseTuner, "merge_and_unload", _merge_and_unload)
+    module: Any = conversion
+    wrap(module, "convert_peft_config_for_transformers", injection.convert_config)
+
+
+def _merge_and_unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Brings up to date what the model says of its NVFP4 layers."""
+    wrapped = [
+        adapters.plain_name(name)
+        for name, module in tuner.model.named_modules()
+        if isinstance(vars(module).get("merge"), _Method)
+    ]
+    model = original(tuner, *args, **kwargs)
+    merged = [name for name in wrapped if not isinstance(model.get_submodule(name), Linear)]
+    if merged:
+        record_outcome(model, getattr(model, "nvfp4_skipped", {}) | dict.fromkeys(merged, _MERGED))
+        if getattr(getattr(model, "config", None), "quantization_config", None):
+            from hybrid_fp4.hf import save
+
+            save.update_config(model, model)
+    return model
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_notice_child)

@@ -1,0 +1,165 @@
+"""peft and `Trainer` work on NVFP4 models as they are, or say what they cannot do."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.hf import private
+from tests.support.adapters import TARGETS, dequantized, trained
+from tests.support.checkpoints import (
+    ATTENTION,
+    DATA,
+    TOKENS,
+    logits,
+    nvfp4_layers,
+    on_cpu,
+    quiet,
+    tiny_model,
+)
+from tests.support.helpers import relative_error, run_python
+from tests.support.layers import HIDDEN, random_mlp
+
+pytestmark = quiet
+
+
+def all_linear(**options):
+    return peft.LoraConfig(r=4, target_modules="all-linear", **options)
+
+
+def llama(device="cpu"):
+    return fp4.quantize_model(tiny_model("llama").to(device))
+
+
+def moe():
+    return fp4.quantize_model(tiny_model("qwen2_moe", **MOE_SIZES))
+
+
+MOE_SIZES = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+
+
+def adapter_gradients(model):
+    tokens = TOKENS.to(model.device)
+    model.train()(tokens, labels=tokens, use_cache=False).loss.backward()
+    return {name: own.grad for name, own in model.named_parameters() if own.requires_grad}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [all_linear(), peft.LoraConfig(r=4), peft.IA3Config(), peft.AdaLoraConfig(total_step=9)],
+    ids=["all-linear", "default", "ia3", "adalora"],
+)
+def test_adapters_get_the_gradients_of_the_dequantized_model(config, device):
+    model = llama(device)
+    wanted = adapter_gradients(trained(dequantized(model), config))
+    actual = adapter_gradients(trained(model, config))
+    assert actual.keys() == wanted.keys()
+    assert all(relative_error(actual[name], wanted[name]) < 0.02 for name in wanted)
+    assert {type(layer) for layer in nvfp4_layers(model).values()} == {fp4.nn.Linear}
+
+
+def test_a_saved_adapter_loads_by_both_routes(tmp_path):
+    model = trained(on_cpu(DATA / "modelopt"), peft.LoraConfig(r=4, target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path)
+    base = on_cpu(DATA / "modelopt")
+    assert relative_error(logits(base), logits(model)) > 0.02
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+    base = on_cpu(DATA / "modelopt")
+    base.load_adapter(tmp_path)
+    assert relative_error(logits(base), logits(model)) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:.all-linear. leaves")
+def test_trainer_on_a_prepared_model(tmp_path):
+    model, calls = peft.prepare_model_for_kbit_training(on_cpu(DATA / "modelopt")), []
+    assert model.dtype is not torch.float32
+    model.get_submodule(ATTENTION).register_forward_pre_hook(lambda *_: calls.append(None))
+    model = peft.get_peft_model(model, all_linear(task_type="CAUSAL_LM"))
+    before = model(TOKENS, labels=TOKENS).loss
+    options = {"max_steps": 3, "learning_rate": 1e-2, "save_steps": 3, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, disable_tqdm=True, **options)
+    samples = [{"input_ids": row, "labels": row} for row in TOKENS]
+    transformers.Trainer(model, arguments, train_dataset=samples).train()
+    # With checkpointing, each step runs a layer twice.
+    assert len(calls) == 1 + 2 * 3
+    saved = peft.PeftModel.from_pretrained(on_cpu(DATA / "modelopt"), tmp_path / "checkpoint-3")
+    assert saved(TOKENS, labels=TOKENS).loss < before - 0.05
+
+
+@pytest.mark.full_only
+def test_from_pretrained_in_a_process_that_has_used_nothing_else(tmp_path):
+    model = trained(on_cpu(DATA / "modelopt"), peft.LoraConfig(r=4, target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path)
+    script = f"""
+import sys, hybrid_fp4, transformers
+assert "peft" not in sys.modules
+hybrid_fp4.register_with_transformers()
+model = transformers.AutoModelForCausalLM.from_pretrained({str(DATA / "modelopt")!r})
+import peft
+model = peft.PeftModel.from_pretrained(model, {str(tmp_path)!r}).merge_and_unload()
+print(type(model.model.layers[0].self_attn.q_proj).__module__)"""
+    assert run_python("-c", script) == "torch.nn.modules.linear\n"
+
+
+def test_layers_that_were_built_by_hand():
+    model = torch.nn.Sequential(random_mlp("fp4", "cpu"), torch.nn.LayerNorm(HIDDEN)).bfloat16()
+    model, x = trained(model, all_linear()), torch.randn(5, HIDDEN).bfloat16()
+    model(x).square()[:, 0].sum().backward()
+    assert sum(own.grad is not None and bool(own.grad.any()) for own in model.parameters()) == 6
+    assert model.merge_and_unload()(x).dtype is torch.bfloat16
+
+
+def test_all_linear_on_an_moe_model_trains_around_the_experts(tmp_path):
+    with pytest.warns(UserWarning, match="leaves the NVFP4 experts"):
+        model = trained(moe(), all_linear())
+    found = adapter_gradients(model)
+    assert all(own.any() for own in found.values())
+    assert sum(".shared_expert." in name for name in found) == 12
+    model.save_pretrained(tmp_path)
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(moe(), tmp_path)), logits(model.eval())
+    )
+
+
+REFUSED = {
+    "dora": (llama, {"use_dora": True, **TARGETS}),
+    "pissa": (llama, {"init_lora_weights": "pissa", **TARGETS}),
+    "a trained copy": (llama, {"modules_to_save": ["o_proj"], **TARGETS}),
+    "a weight": (llama, {"target_parameters": ["o_proj.weight"], **TARGETS}),
+    "fused experts": (moe, {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
+    "experts by name": (moe, {"target_modules": ["q_proj", "down_proj"]}),
+    "one expert": (moe, {"target_modules": r".*(q_proj|experts\.3\.up_proj)"}),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_cannot_be_done_is_refused_and_changes_nothing(case):
+    build, options = REFUSED[case]
+    model = build()
+
+    def description():
+        kinds = [(name, type(module)) for name, module in model.named_modules()]
+        return kinds, [own.requires_grad for own in model.parameters()], private.has_adapter(model)
+
+    before = description()
+    for add in (lambda config: peft.get_peft_model(model, config), model.add_adapter):
+        with pytest.raises(fp4.UnsupportedError, match="NVFP4"):
+            add(peft.LoraConfig(**options))
+        assert description() == before
+
+
+def test_a_method_that_reads_the_weight_only_when_it_runs_is_refused_at_once():
+    with pytest.raises(fp4.UnsupportedError, match="NVFP4"):
+        peft.get_peft_model(llama(), peft.HRAConfig(**TARGETS))
+
+
+def test_a_refused_second_adapter_leaves_the_first():
+    model = trained(llama(), all_linear())
+    before = logits(model)
+    with pytest.raises(fp4.UnsupportedError, match="DoRA"):
+        model.add_adapter("other", all_linear(use_dora=True))
+    assert list(model.peft_config) == ["default"] and torch.equal(logits(model), before)
+    model.add_adapter("other", all_linear())
+    model.set_adapter("other")
+    assert relative_error(logits(model), logits(llama())) < 0.005
