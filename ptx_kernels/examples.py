@@ -1,8 +1,11 @@
-"""Examples of the launches around a GEMM, for `compile` and the compile tests."""
+"""Examples of the launches outside the families of GEMMs, for `compile` and the compile tests."""
 
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels import quantizer, routing
+from hybrid_fp4.ptx_kernels.moe_gemv import checking
+from hybrid_fp4.ptx_kernels.moe_gemv.kernel import KERNEL
+from hybrid_fp4.ptx_kernels.moe_gemv.operands import Routing
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 
 
@@ -12,4 +15,8 @@ def example_programs(target: Target) -> list[Program]:
         for describe in (quantizer.describe, quantizer.describe_rows):
             programs += [describe(name, (1, 16), fits, target) for fits in (False, True)]
         programs += [routing.describe_combine(name, name, 1, 1, width, target) for width in (16, 1)]
+    for case in checking.CASES:
+        routing_types = Routing(True, "fp32", case.top_k)
+        for sized in checking.in_several_sizes(target):
+            programs.append(KERNEL.program(case.problem, routing_types, sized))
     return programs

@@ -74,9 +74,13 @@ CASES = (
 )
 
 
+def in_several_sizes(target: Target) -> list[Target]:
+    """With fewer SMs, the small cases get the tiles of large layers."""
+    return [target, target._replace(sms=48), target._replace(sms=24)]
+
+
 def find_fault(target: Target, device: torch.device) -> str | None:
-    """With a single SM, a small layer gets the tiles of a large one."""
-    for sized in (target, target._replace(sms=1)):
+    for sized in in_several_sizes(target):
         for case in CASES:
             operands = case.operands(device)
             program = KERNEL.program(case.problem, operands.routing, sized)

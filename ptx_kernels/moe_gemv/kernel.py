@@ -15,7 +15,7 @@ MOST_TOKENS = 16
 
 _CAPABILITIES = frozenset(target.capability for target in ARCHITECTURES.values())
 _MOST_TOKEN_BYTES = 64 << 10
-# What the launches that it replaces cost on an H200. W4A4 also has the quantizer's.
+# About what it saves over the GEMMs on an H200. W4A4 also has the quantizer's.
 _SAVED_MICROSECONDS, _SAVED_IN_W4A4 = 4, 12
 
 

@@ -1,19 +1,13 @@
 """The two launches of `csrc/moe_gemv/moe_gemv.cu`."""
 
-from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.formats import FLOAT_CODES
-from hybrid_fp4.core.launch_args import operand
-from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import MoeProblem
-from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.groups import group_struct, problem_defines
 from hybrid_fp4.ptx_kernels.moe_gemv.operands import ROUTER_WEIGHTS, Routing
 from hybrid_fp4.ptx_kernels.moe_gemv.tile import TileConfig, token_bytes
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct
-
-_RUN_ROWS = 8
 
 
 def describe(
@@ -33,15 +27,12 @@ def _launch(
         "IS_DOWN": half,
         "RUNS": tile.runs,
         "DEPTH": tile.depth,
-        "FL": tile.fl,
-        "TRACE": tile.trace,
-        "REGISTERS": tile.registers,
+        "REGISTERS": tile.registers(layer, problem),
     }
-    tiles = ceil_div(n, ATOM_ROWS) * ATOM_ROWS // _RUN_ROWS // tile.runs
     as_list = problem._replace(shapes=problem.shapes * 2)  # Each half has a group's words.
     return Launch(
         Source("moe_gemv/moe_gemv.cu", tuple(defines.items())),
-        blocks=picks // picks_per_output * tiles,
+        blocks=tile.ctas(picks // picks_per_output, n),
         threads=picks_per_output * tile.k_warps * 32,
         params=Struct(
             group=group_struct(as_list, half),
@@ -51,10 +42,15 @@ def _launch(
             picks_per_input=1 if half else routing.picks_per_input,
             picks_per_output=picks_per_output,
             k_warps=tile.k_warps,
-            mode=tile.mode,
-            trace=operand(2, Field(1)),
         ),
-        smem_bytes=max(token_bytes(picks_per_output, k), tile.pad),
+        smem_bytes=token_bytes(picks_per_output, k),
         use_pdl=target.has_dependent_launch,
-        smem_carveout=tile.carveout,
+        smem_carveout=_carveout(layer, target),
     )
+
+
+def _carveout(layer: MoeProblem, target: Target) -> int:
+    """The same for both halves, since an SM cannot change it while the first half is running."""
+    first = token_bytes(1, layer.gate_up.shapes[0][2])
+    second = token_bytes(layer.top_k, layer.down.shapes[0][2])
+    return min(target.carveout_for(4 * first + 2 * second + (16 << 10)), target.most_carveout)

@@ -43,4 +43,4 @@ class MoeOperands(NamedTuple):
         for half, scale in enumerate(self.input_scales):
             if scale is not None:
                 words[operand(half, Field.A_GLOBAL_SCALE).position] = scale.data_ptr()
-        return [*words, self.router_weights.data_ptr(), 0]
+        return [*words, self.router_weights.data_ptr()]

@@ -39,8 +39,8 @@ def narrow(case):
     ("arch", "sms", "case", "schedule"),
     [
         ("sm_90", 132, narrow(CASES[0]), LATE),
-        ("sm_80", 1, narrow(CASES[1]), shuffled(1)),
-        ("sm_120", 1, narrow(CASES[2]), EARLY),
+        ("sm_80", 8, narrow(CASES[1]), shuffled(1)),
+        ("sm_120", 5, narrow(CASES[2]), EARLY),
         ("sm_100", 132, narrow(CASES[3]), shuffled(2)),
         ("sm_89", 132, Case(1, 1, (4640, 32, 8), "fp32"), LATE),
     ],
@@ -51,7 +51,7 @@ def test_the_result_is_right(arch, sms, case, schedule):
 
 
 @pytest.mark.full_only
-@pytest.mark.parametrize("sms", [1, 132])
+@pytest.mark.parametrize("sms", [24, 48, 132])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_self_checks_cases(case, sms):
     run("sm_121", sms, case)

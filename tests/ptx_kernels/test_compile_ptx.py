@@ -73,7 +73,7 @@ def test_builds(kernel, sources, target):
 
 
 @pytest.mark.parametrize("target", with_twins_left_to_full(ARCHITECTURES.values()))
-def test_the_quantizer_and_the_routing_kernels_build(target):
+def test_the_kernels_outside_the_families_build(target):
     programs = example_programs(target)
     for source in {launch.source for program in programs for launch in program.launches}:
         ptx, log, cubin = compile_source(source, target.capability)

@@ -37,7 +37,7 @@ def test_a_gemm(kernel, problem, target):
     assert all(binary.cubin.startswith(b"\x7fELF") for binary in kernel.build(problem, target))
 
 
-def test_the_quantizer_and_the_routing():
+def test_the_kernels_outside_the_families():
     target = ARCHITECTURES["sm_90"]
     by_file = {program.launches[0].source.file: program for program in example_programs(target)}
     for program in by_file.values():

@@ -19,8 +19,6 @@ struct Params {
   int picks_per_input;   // Picks that read the same row of `a`.
   int picks_per_output;  // Picks that are added up in one row of the output.
   int k_warps;           // Warps that split the K of one pick.
-  int mode;
-  uint64_t* trace;
 };
 
 template <typename Options>

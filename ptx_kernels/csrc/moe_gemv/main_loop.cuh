@@ -4,13 +4,6 @@
 #include "moe_gemv/token.cuh"
 #include "ptx/mma.cuh"
 
-#if FL == 0
-#define FLAVOR ".cg.L2::256B"
-#elif FL == 1
-#define FLAVOR ".L1::no_allocate.L2::256B"
-#else
-#define FLAVOR ".L1::no_allocate"
-#endif
 namespace gemv {
 
 template <typename Config>
@@ -19,10 +12,10 @@ class MainLoop {
   // Works out the addresses in the first expert, which needs no wait for the picks.
   DEVICE MainLoop(const Params& params, const Place<Config>& place) {
     const Group& group = params.group;
-    const uint32_t all_blocks = ceil_div(group.k, kBlockK), row = lane_index() / kPieces;
+    const uint32_t row = lane_index() / kPieces;
     stride_ = params.k_warps;
     block_ = place.k_warp;
-    end_ = all_blocks;
+    end_ = ceil_div(group.k, kBlockK);
     const uint32_t piece = block_ * kPieces + lane_index() % kPieces;
     lane_end_ = (uint32_t(group.k) / kPieceK + 3 - lane_index() % kPieces) / kPieces;
 #pragma unroll
@@ -40,8 +33,7 @@ class MainLoop {
   }
 
   // Starts the loads of the first blocks. With `tile.is_zero`, nothing is ever read.
-  DEVICE void start(const Params& params, const Tile& tile) {
-    const Group& group = params.group;
+  DEVICE void start(const Group& group, const Tile& tile) {
     if (tile.is_zero) end_ = lane_end_ = 0;
     const uint32_t atoms = ceil_div(group.n, kAtomRows) * tile.matrix;
 #pragma unroll
@@ -86,28 +78,15 @@ class MainLoop {
     uint32_t scales[Config::kMatrices][Config::kRuns];
   };
 
-  static DEVICE void fetch(GlobalAddress a, uint32_t (&w)[4]) {
-    asm volatile("ld.global" FLAVOR ".v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(a.bits())
-                 : "memory");
-  }
-  static DEVICE void fetch(GlobalAddress a, uint32_t (&w)[2]) {
-    asm volatile("ld.global" FLAVOR ".v2.u32 {%0, %1}, [%2];"
-                 : "=r"(w[0]), "=r"(w[1])
-                 : "l"(a.bits())
-                 : "memory");
-  }
-
   DEVICE void load(Weights& weights, uint32_t block) {
     if (block >= lane_end_) return;
 #pragma unroll
     for (int run = 0; run < Config::kAllRuns; ++run) {
       if (run % Config::kRuns == 0) {
-        fetch(scales_[run / Config::kRuns], weights.scales[run / Config::kRuns]);
+        scales_[run / Config::kRuns].load_from_l2(weights.scales[run / Config::kRuns]);
         scales_[run / Config::kRuns] += stride_ * (kBlockK / kAtomK * kAtomBytes);
       }
-      fetch(codes_[run], weights.codes[run]);
+      codes_[run].load_from_l2(weights.codes[run]);
       codes_[run] += stride_ * (kBlockK / 2);
     }
   }

@@ -16,12 +16,6 @@ struct Options : ProblemOptions {
   static constexpr int kDepth = DEPTH;  // Blocks of K whose loads are in flight.
 };
 
-#if TARGET_ARCH < 900
-#define griddepcontrol_wait()
-#define TRIG
-#else
-#define TRIG asm volatile("griddepcontrol.launch_dependents;")
-#endif
 using Config = GemvConfig<Options>;
 using Finish = Epilogue<Config>;
 
@@ -55,17 +49,6 @@ DEVICE Pick read_pick_early(const Params& params, const Place<Config>& place) {
   __syncthreads();
   return picks[place.slot];
 }
-#if TRACE
-#define MARK(i)                                                                                 \
-  if (threadIdx.x == 0) {                                                                       \
-    uint64_t t;                                                                                 \
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory");                             \
-    if (i == 7) asm volatile("{.reg .u32 s; mov.u32 s, %%smid; cvt.u64.u32 %0, s;}" : "=l"(t)); \
-    params.trace[(Config::kIsDown * 4096 + blockIdx.x) * 8 + i] = t;                            \
-  }
-#else
-#define MARK(i)
-#endif
 
 // Adds the warps' parts in a fixed order.
 DEVICE void write_output(const Params& params, const Place<Config>& place,
@@ -96,27 +79,22 @@ extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant
   TokenStager<Config> stager(params, place);
   MainLoop<Config> loop(params, place);
   Pick pick;
-  MARK(0)
   if constexpr (Config::kIsDown) {
     // The first half lets this one start only after its own wait, so all that came before it has
     // finished. Everything but the first half's output may be read at once.
     pick = read_pick_early(params, place);
   } else {
+    // One CTA of each pick is enough, and more would queue up at the same line of L2.
     if (place.first_column == 0) {
       GlobalAddress(group.offsets + (place.pick << params.has_wide_picks)).prefetch();
       stager.prefetch();
     }
-    if (params.mode & 2)
-      griddepcontrol_wait();
-    else
-      pdl_wait_and_trigger();
-    MARK(1)
+    pdl_wait_and_trigger();
     stager.start();
     pick = {expert_of(params, place.pick), 1.0f};
   }
   const Tile tile = {.matrix = max(pick.expert, 0), .is_zero = pick.expert < 0};
-  loop.start(params, tile);
-  MARK(2)
+  loop.start(group, tile);
   Channel channels[kLaneRuns];
 #pragma unroll
   for (int at = 0; at < kLaneRuns; ++at) {
@@ -126,19 +104,14 @@ extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant
   }
   if constexpr (Config::kIsDown) {
     pdl_wait_and_trigger();
-    MARK(1)
     stager.start();
   }
   const uint32_t token = smem_address(tokens) + place.slot * round_up(group.k, kBlockK) * 2;
   const float token_scale = stager.finish(token);
   __syncthreads();
-  MARK(3)
-  if (!Config::kIsDown && params.mode == 2) TRIG;
 
   float sums[Config::kAllRuns];
   loop.run(sums, token);
-  if (!Config::kIsDown && params.mode == 3) TRIG;
-  MARK(4)
 #pragma unroll
   for (int at = 0; at < kLaneRuns; ++at) {
     // Indexing `sums` by the lane would move it from registers to local memory.
@@ -154,7 +127,5 @@ extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant
       parts[threadIdx.x / kWarpSize][run_of_lane(at) * kRunRows + row] = part;
   }
   __syncthreads();
-  MARK(5)
   write_output(params, place, parts);
-  MARK(6) MARK(7)
 }

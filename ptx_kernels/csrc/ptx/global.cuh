@@ -68,10 +68,6 @@ class GlobalAddress {
                  : "memory");
   }
 
-  DEVICE void load_from_l2(uint32_t (&words)[1]) const {
-    asm volatile("ld.global.cg.L2::256B.u32 %0, [%1];" : "=r"(words[0]) : "l"(bits_) : "memory");
-  }
-
   DEVICE void load(uint32_t (&words)[4]) const {
     asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
