@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.cost_model import CONSTANTS
@@ -16,19 +16,23 @@ RUNS = {
     "allow_fp8": {"allow_fp8": True},
     "mse": {"method": "mse"},
     "calibrated": {"method": "mse"},
+    "W4A4_scaled": {"activations": "fp4"},
+    "W4A4_calibrated": {"activations": "fp4", "method": "mse"},
 }
+CALIBRATED = {"calibrated", "W4A4_scaled", "W4A4_calibrated"}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--runs", nargs="+", choices=RUNS, default=["bf16", "W4A16", "W4A4"])
+parser.add_argument("--runs", nargs="*", choices=RUNS, default=["bf16", "W4A16", "W4A4"])
+parser.add_argument("--exports", nargs="+", default=[], help="NVFP4 checkpoints of the model")
 parser.add_argument("--windows", type=int, default=8)
 parser.add_argument("--window-tokens", type=int, default=1024)
-parser.add_argument("--calibration", type=Path, help="another text, for the calibrated run")
+parser.add_argument("--calibration", type=Path, help="another text, for the runs that calibrate")
 parser.add_argument("--calibration-windows", type=int, default=2)
 options = parser.parse_args()
-if ("calibrated" in options.runs) != bool(options.calibration):
-    parser.error("--calibration and the run `calibrated` go together")
+if CALIBRATED.isdisjoint(options.runs) == bool(options.calibration):
+    parser.error(f"--calibration goes together with the runs {', '.join(sorted(CALIBRATED))}")
 
 # A small model's layers are faster on the exact kernels. This private constant makes every layer of
 # the allow_fp8 run round on Hopper, which is the worst case.
@@ -47,14 +51,21 @@ def windows_of(path: Path, count: int) -> list[torch.Tensor]:
     return list(tokens[0, :wanted].view(count, 1, -1).to(device))
 
 
+def report(name: str, model: torch.nn.Module) -> None:
+    with torch.inference_mode():
+        losses = torch.stack([model(window, labels=window).loss for window in windows])
+    print(f"{name:16} {losses.mean().exp():.2f}", flush=True)
+
+
 windows = windows_of(options.text, options.windows)
-if options.calibration:
-    RUNS["calibrated"]["calibration"] = windows_of(options.calibration, options.calibration_windows)
+for name in CALIBRATED if options.calibration else ():
+    RUNS[name]["calibration"] = windows_of(options.calibration, options.calibration_windows)
 
 for name in options.runs:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device)
-    if RUNS[name] is not None:
-        fp4.quantize_model(model, **RUNS[name])
-    with torch.inference_mode():
-        losses = torch.stack([model(window, labels=window).loss for window in windows])
-    print(f"{name:11}{losses.mean().exp():.2f}", flush=True)
+    report(name, model if RUNS[name] is None else fp4.quantize_model(model, **RUNS[name]))
+
+for name in options.exports:
+    settings = AutoConfig.from_pretrained(name).quantization_config
+    is_w4a16 = settings.get("quant_algo") == "W4A16_NVFP4"
+    report(name, fp4.load_model(name, activations="16bit" if is_w4a16 else "fp4"))

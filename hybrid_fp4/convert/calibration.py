@@ -1,77 +1,75 @@
-"""Measures how much each column of a weight matters: the mean square of its input feature."""
+"""Runs a model on sample inputs, to measure which columns matter and how large inputs get."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
-from hybrid_fp4.convert import padding
-from hybrid_fp4.core.epilogue import Epilogue
+from hybrid_fp4.convert import input_scales, padding, recording
+from hybrid_fp4.convert.recording import InputRecord
 from hybrid_fp4.core.errors import describe
-from hybrid_fp4.hf import experts
-from hybrid_fp4.hf.experts import DOWN, GATE, UP, Layout
-
-# The mean over all experts is mixed into each expert's with the weight of this many tokens. That
-# steadies the estimate for an expert that few tokens reach.
-_PRIOR_TOKENS = 16
-
-MaskOfLayer = Callable[[], torch.Tensor | None]
 
 
-class _SquareSums:
-    """Adds up the squared inputs of a matrix, or of each matrix of a stack."""
+class Measured(NamedTuple):
+    """Weights are named as in "mlp.up_proj.weight", or "mlp.experts.up_proj" for a stack."""
 
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._shape = *weight.shape[:-2], weight.shape[-1]
-        self._sums = torch.atleast_2d(weight.new_zeros(self._shape, dtype=torch.float32))
-        self._tokens = self._sums.new_zeros(len(self._sums), 1)
-
-    def add(self, matrix: int, rows: torch.Tensor) -> None:
-        self._sums[matrix] += rows.float().square().sum(0).to(self._sums.device)
-        self._tokens[matrix] += len(rows)
-
-    def mean(self) -> torch.Tensor:
-        """Returns zeros if no token came, which `quantize` takes as equal importance."""
-        prior = self._sums.sum(0) / self._tokens.sum().clamp(min=1)
-        mean = (self._sums + _PRIOR_TOKENS * prior) / (self._tokens + _PRIOR_TOKENS)
-        return mean.view(self._shape)
+    importance: dict[str, torch.Tensor]
+    """The mean square of each input feature: [K], or [E, K] for a stack."""
+    input_scales: dict[str, torch.Tensor]
+    """The global scale of each weight's inputs, for W4A4."""
+    unreached: list[str]
+    """The layers that have no input scale, since no input came to them."""
 
 
-def measure_importance(
-    model: torch.nn.Module, layers: Iterable[str], calibration: Iterable[Any]
-) -> dict[str, torch.Tensor]:
-    """Runs the model on each input, and returns [K] or [E, K] for each weight of `layers`.
+NOTHING_MEASURED = Measured({}, {}, [])
 
-    Only running sums are kept, so memory does not grow with the number of inputs.
-    """
-    squares: dict[str, _SquareSums] = {}
+
+def measure(model: torch.nn.Module, layers: Iterable[str], calibration: Iterable[Any]) -> Measured:
+    """Runs the model on each input. Memory does not grow with their number."""
     masks: padding.Masks = {}  # `_run` fills this for each call.
-    with contextlib.ExitStack() as stack:
-        for name in layers:
-            module = model.get_submodule(name)
-            own = {key: _SquareSums(weight) for key, weight in experts.weights_of(module).items()}
-            squares |= {f"{name}.{key}": sums for key, sums in own.items()}
-            layout = experts.layout_of(module)
-            record = partial(_record_experts, layout) if layout else _record_linear
-            hook = partial(record, own, partial(padding.mask_for_layer, model, name, masks))
-            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+    with recorded(model, layers, masks) as records, contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         _run(model.eval(), calibration, masks)
-    means = {name: sums.mean() for name, sums in squares.items()}
+    return summarize(records)
+
+
+@contextlib.contextmanager
+def recorded(
+    model: torch.nn.Module, layers: Iterable[str], masks: padding.Masks
+) -> Iterator[dict[str, InputRecord]]:
+    """Yields a record for each weight of `layers`, which the model's calls then fill."""
+    records: dict[str, InputRecord] = {}
+    with contextlib.ExitStack() as stack:
+        for name in layers:
+            module = model.get_submodule(name)
+            own = recording.records_for(module)
+            records |= {f"{name}.{key}": record for key, record in own.items()}
+            mask = partial(padding.mask_for_layer, model, name, masks)
+            hook = partial(recording.record, own, mask)
+            stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield records
+
+
+def summarize(records: Mapping[str, InputRecord]) -> Measured:
+    """Raises if an input was not finite."""
+    means = {name: record.mean_square() for name, record in records.items()}
     for name, mean in means.items():
         if not mean.isfinite().all():
             raise ValueError(f"calibration must stay finite, got a NaN or an infinity at {name}")
-    return means
+    maxima = {name: record.amax() for name, record in records.items()}
+    scales = input_scales.from_maxima(maxima)
+    return Measured(means, scales, input_scales.unscaled(maxima, scales))
 
 
 @torch.no_grad()
 def _run(model: torch.nn.Module, calibration: Iterable[Any], masks: padding.Masks) -> None:
-    device = next(model.parameters()).device
+    device = next(itertools.chain(model.parameters(), model.buffers())).device
 
     def placed(value: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value
@@ -125,43 +123,3 @@ def _as_call(model: torch.nn.Module, item: Any) -> tuple[Sequence[Any], Mapping[
                 f"with return_tensors='pt', got {describe(tokens)}"
             )
     return args, kwargs
-
-
-def _record_linear(
-    squares: dict[str, _SquareSums], mask: MaskOfLayer, module: Any, args: Any, kwargs: Any
-) -> None:
-    x = args[0] if args else kwargs["input"]
-    squares["weight"].add(0, x.reshape(-1, x.shape[-1])[padding.real_rows(x, mask())])
-
-
-def _record_experts(
-    layout: Layout,
-    squares: dict[str, _SquareSums],
-    mask: MaskOfLayer,
-    module: Any,
-    args: Any,
-    kwargs: Any,
-) -> None:
-    """No hook can see the input of `down_proj`, so it is computed again here."""
-    x, *routing = list(args) + list(kwargs.values())
-    weights, biases = layout.stacks_of(module), layout.biases_of(module)
-    x, count = x.reshape(-1, x.shape[-1]).to(weights[UP]), len(weights[UP])
-    is_real = padding.real_rows(x if routing else x.chunk(count)[0], mask())
-    epilogue = Epilogue.of(layout.gated, layout.activation)
-    for expert in range(count):
-        if routing:
-            index = next(tensor for tensor in routing if not tensor.is_floating_point())
-            rows = x[(index.reshape(len(x), -1) == expert).any(1).to(x.device) & is_real]
-        else:  # Llama 4 gives each expert every token, with zeros for those that did not pick it.
-            rows = x.chunk(count)[expert]
-            rows = rows[rows.any(1) & is_real]
-        outputs = {}
-        for name in weights.keys() - {DOWN}:
-            squares[name].add(expert, rows)
-            bias = biases[name][expert] if biases else None
-            outputs[name] = torch.nn.functional.linear(rows, weights[name][expert], bias).float()
-        if layout.gated:
-            hidden = epilogue.activate(outputs[GATE]) * epilogue.up_factor(outputs[UP])
-        else:
-            hidden = epilogue.activate(outputs[UP])
-        squares[DOWN].add(expert, hidden)

@@ -2,15 +2,15 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
 from hybrid_fp4.api.quantize import check_method
-from hybrid_fp4.convert import adapters, selection, shared_scales
-from hybrid_fp4.convert.calibration import measure_importance
+from hybrid_fp4.convert import adapters, input_scales, selection, shared_scales
+from hybrid_fp4.convert.calibration import NOTHING_MEASURED, measure
 from hybrid_fp4.convert.ignore import HEAD, Ignore
 from hybrid_fp4.core.errors import describe, require_bool
 from hybrid_fp4.core.tensor import NVFP4Tensor
@@ -48,14 +48,15 @@ def quantize_model(
         ignore: The layers to leave alone. An entry matches whole parts of a module's name, and
             may hold wildcards. With "re:" before it, it is a regular expression for the whole
             name. "lm_head" also stands for an output embedding of any other name.
-        activations: "16bit" for W4A16, or "fp4" for W4A4 with dynamic scales. If given, it is
-            also set on the layers that are NVFP4 already, unless `ignore` matches them.
+        activations: "16bit" for W4A16, or "fp4" for W4A4, with input scales from `calibration` or
+            else dynamic ones. If given, it is also set on the layers that are NVFP4 already,
+            unless `ignore` matches them.
         allow_fp8: As in `gemm`, and False for new layers by default. If given, it is also set on
             existing layers, like `activations`.
         method: "amax" or "mse", as in `quantize`.
-        calibration: For "mse", inputs of the model: tensors, tuples of arguments or mappings of
-            keywords. They show which columns of a weight matter most. Tokens that an attention
-            mask marks as padding do not count.
+        calibration: Inputs of the model: tensors, tuples of arguments or mappings of keywords.
+            They show "mse" which columns of a weight matter most, and give "fp4" its input
+            scales. Tokens that an attention mask marks as padding do not count.
 
     Returns:
         `model`. Its `nvfp4_skipped` says why each layer was left alone, and a warning names
@@ -73,7 +74,12 @@ def quantize_model(
     if allow_fp8 is not None:
         require_bool("allow_fp8", allow_fp8)
         given["allow_fp8"] = allow_fp8
-    check_method(method, "calibration", calibration)
+    check_method(method, "calibration", None)
+    if calibration is not None and method != "mse" and activations != "fp4":
+        raise ValueError(
+            "calibration must be None unless method='mse' or activations='fp4', "
+            f"got {describe(calibration)}"
+        )
     if isinstance(calibration, (torch.Tensor, Mapping, str)):
         raise TypeError(f"calibration must be a list of inputs, got {describe(calibration)}")
     ignored = Ignore(model, ignore)
@@ -83,7 +89,7 @@ def quantize_model(
 
     reads = weight_reads.find(model)
     aliases, skipped = selection.choose(model, ignored, reads)
-    existing = {layer for name, layer in nvfp4_layers(model).items() if name not in ignored}
+    existing = {layer: name for name, layer in nvfp4_layers(model).items() if name not in ignored}
     if existing and not aliases and method != "amax":
         raise ValueError(
             f"method={method!r} needs float weights, and the model's layers are NVFP4 already. "
@@ -91,10 +97,14 @@ def quantize_model(
         )
     if "activations" in given:
         _check_mlps_can_switch(model, existing, activations)
-    importance = {}
-    if calibration is not None and aliases:
-        importance = measure_importance(model, aliases, calibration)
-    for layer in existing:
+    is_w4a4, measured = activations == "fp4", NOTHING_MEASURED
+    to_measure = [*aliases, *(existing.values() if is_w4a4 else ())]
+    if calibration is not None and to_measure:
+        measured = measure(model, to_measure, calibration)
+    importance = measured.importance if method == "mse" else {}
+    scales = measured.input_scales if is_w4a4 else {}
+    for layer, name in existing.items():
+        input_scales.assign(layer, name, scales)
         for option, value in given.items():
             setattr(layer, option, value)
     skipped |= {name: _NOT_REACHED for names in aliases.values() for name in names}
@@ -111,7 +121,8 @@ def quantize_model(
                 for first in group
                 for name in aliases[first]
             )
-            for first, converted in _convert(model, group, method, importance, is_read, given):
+            for first, converted in convert(model, group, method, importance, is_read, given):
+                input_scales.assign(converted, first, scales)
                 for name in aliases[first]:
                     install.replace(model, name, converted)
                     del skipped[name]
@@ -123,11 +134,18 @@ def quantize_model(
         record_outcome(model, skipped)
         _prepare_for_saving(model)
     _warn_of_outcome(model, skipped)
+    if is_w4a4 and (unreached := measured.unreached):
+        more = f" and {len(unreached) - 1} more" * (len(unreached) > 1)
+        warnings.warn(
+            f"calibration never reached {unreached[0]}{more}, and gave no input scale there. "
+            "Without one, a layer uses dynamic scales here, and is W4A16 in other engines.",
+            stacklevel=2,
+        )
     return model
 
 
 def _check_mlps_can_switch(
-    model: torch.nn.Module, existing: set[Linear | Experts], mode: str
+    model: torch.nn.Module, existing: Container[Linear | Experts], mode: str
 ) -> None:
     for name, module in model.named_modules():
         if isinstance(module, GatedMLP):
@@ -168,7 +186,7 @@ def _warn_of_outcome(model: torch.nn.Module, skipped: dict[str, str]) -> None:
         )
 
 
-def _convert(
+def convert(
     model: torch.nn.Module,
     group: list[str],
     method: str,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.convert.calibration import measure_importance
+from hybrid_fp4.convert.calibration import measure
 from tests.support.checkpoints import TOKENS, logits, tiny_model
 from tests.support.helpers import CODE_VALUES, relative_error
 
@@ -84,7 +84,7 @@ def test_each_expert_is_calibrated_on_its_own_tokens():
     block, seen = model.model.layers[0].mlp.experts, []
     block.register_forward_pre_hook(lambda module, arguments: seen.append(arguments))
     name = "model.layers.0.mlp.experts"
-    importance = measure_importance(model, [name], [{"input_ids": TOKENS}] * 20)
+    importance = measure(model, [name], [{"input_ids": TOKENS}] * 20).importance
     x, index, _ = seen[0]
     rows = x[(index == 1).any(1)]
     gate, up = (rows @ block.gate_up_proj[1].T).chunk(2, 1)

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.convert.calibration import measure_importance
+from hybrid_fp4.convert.calibration import measure
 from tests.support.adapters import adapted
 from tests.support.checkpoints import TOKENS, logits, quiet, tiny_model, tiny_t5, tiny_whisper
 
@@ -24,7 +24,7 @@ def importance(model, calibration):
         for name, module in model.named_modules()
         if type(module) is nn.Linear or type(module).__name__.endswith("Experts")
     ]
-    return measure_importance(model, layers, calibration)
+    return measure(model, layers, calibration).importance
 
 
 def assert_same_importance(model, padded, plain):
