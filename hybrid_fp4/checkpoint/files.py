@@ -57,12 +57,15 @@ def _decode_special_float(value: dict[str, Any]) -> Any:
 class Shards:
     """A checkpoint's safetensors files, as one collection of tensors that are read on demand."""
 
-    def __init__(self, folder: Path, names: Sequence[str] = ()) -> None:
-        """`names` are the files to read, by default those that the folder's index lists."""
+    def __init__(self, folder: Path, names: Sequence[str] = (), backend: str = "mmap") -> None:
+        """`names` are the files to read, by default those that the folder's index lists.
+
+        `backend` is that of safetensors. With "pread", each tensor that is read is a copy.
+        """
         weight_map = {} if names else _weight_map(folder)
         names = names or sorted(set(weight_map.values())) or [SINGLE_FILE]
         self.paths = [folder / name for name in names]
-        self._files = {path: _open(path) for path in self.paths}
+        self._files = {path: _open(path, backend) for path in self.paths}
         held = {path: set(file.keys()) for path, file in self._files.items()}
         self._paths = {key: path for path, keys in held.items() for key in sorted(keys)}
         path_of = dict(zip(names, self.paths, strict=True))
@@ -170,13 +173,13 @@ def _is_stale(weight_map: dict[str, str], folder: Path) -> bool:
     return any((key in held) != (name == SINGLE_FILE) for key, name in weight_map.items())
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path, backend: str = "mmap") -> Any:
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():
         raise FileNotFoundError(f"the checkpoint's file {path} is missing")
     try:
-        file = safe_open(path, "pt")
+        file = safe_open(path, "pt", backend=backend)
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off, damaged or only a Git LFS pointer: {error}") from None
     # An interrupted download can leave a file of zeros. A file of only biases may rightly be one.

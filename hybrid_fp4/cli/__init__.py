@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from hybrid_fp4.bench import measure
-from hybrid_fp4.cli import bench, check, compile, explain, report, tune
+from hybrid_fp4.cli import bench, check, compile, explain, quantize, report, tune
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.version import __version__
 from hybrid_fp4.dispatch import self_check
@@ -29,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         measure.WrongResultError,
         self_check.CannotCheckError,
     ) as error:
-        print(f"hybrid-fp4: {error}", file=sys.stderr)
+        # The messages of transformers and the hub may have several lines.
+        print("hybrid-fp4:", *filter(None, str(error).splitlines()), file=sys.stderr)
         return 1
 
 
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hybrid-fp4", description="NVFP4 matrix products for PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (bench, tune, explain, check, report, compile):
+    for module in (quantize, bench, tune, explain, check, report, compile):
         name, summary = module.__name__.rpartition(".")[2], module.run.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=module.run)

@@ -31,7 +31,7 @@ class Ignore:
         names = name, adapters.plain_name(name)
         return any(any(map(matches, names)) for matches in self._tests.values())
 
-    def warn_of_unmatched(self, model: torch.nn.Module) -> None:
+    def unmatched(self, model: torch.nn.Module) -> list[str]:
         """This includes a regular expression that matches only a parent, and so spares no layer."""
         names = [
             spelling
@@ -39,8 +39,10 @@ class Ignore:
             if is_float_layer(module) or not any(map(is_float_layer, module.modules()))
             for spelling in (name, adapters.plain_name(name))
         ]
-        tests = self._tests.items()
-        if unmatched := [entry for entry, matches in tests if not any(map(matches, names))]:
+        return [entry for entry, matches in self._tests.items() if not any(map(matches, names))]
+
+    def warn_of_unmatched(self, model: torch.nn.Module) -> None:
+        if unmatched := self.unmatched(model):
             warnings.warn(
                 f"quantize_model found no layer for {', '.join(map(repr, unmatched))} in `ignore`: "
                 "each entry must match a name from model.named_modules()",

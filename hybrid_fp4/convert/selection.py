@@ -34,12 +34,12 @@ def pretrained_models(model: torch.nn.Module, prefix: str = "") -> dict[str, Any
 
 
 def choose(
-    model: torch.nn.Module, ignore: Ignore, reads: dict[str, bool]
+    model: torch.nn.Module, ignore: Ignore, reads: dict[str, bool], has_values: bool = True
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Returns the layers to convert, and the reason to skip each other one.
 
     A layer may have several names, so the first result maps its first name to all of them. `reads`
-    comes from `weight_reads.find`.
+    comes from `weight_reads.find`. Without `has_values`, the weights may be on the meta device.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if name and is_float_layer(module)}
@@ -67,7 +67,7 @@ def choose(
         elif name in in_fp32:
             skipped[name] = "the model keeps it in fp32"
         else:
-            _check_weights(name, module)
+            _check_weights(name, module, has_values)
             names_of.setdefault(id(module), []).append(name)
     advice = "Convert a model of floats, or add the layer to `ignore` if you will not save."
     for name, module in modules.items() if names_of else ():
@@ -132,13 +132,13 @@ def _obstacle(model: torch.nn.Module, name: str, needs_floats: bool) -> str | No
     return None
 
 
-def _check_weights(name: str, module: torch.nn.Module) -> None:
+def _check_weights(name: str, module: torch.nn.Module, has_values: bool) -> None:
     """Raises for whatever would stop the conversion halfway."""
     for key, weight in experts.weights_of(module).items():
         check_operand(f"{name}.{key}", weight.shape)
         if weight.ndim == 3:
             check_group_count(len(weight))
-    for key, weight in module.named_parameters(name):
+    for key, weight in module.named_parameters(name) if has_values else ():
         if weight.is_meta:
             raise ValueError(f"{key} must hold values, got a tensor on the meta device")
         if weight.numel() and not all(end.isfinite() for end in weight.detach().aminmax()):

@@ -9,6 +9,9 @@ from hybrid_fp4.checkpoint.names import DECODER_LAYERS, OTHER_MODALITY
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.hf import private, tied_weights
 
+CARRIED_OVER = "nvfp4_unused_tensors"
+"""Our key in config.json, for tensors that the unquantized model did not use either."""
+
 _DRAFT = r"(^|\.)mtp[._]"
 # Tensors that the model can do without.
 # The cache, attention and the inputs of unquantized layers stay in 16 bits, and need no scales.
@@ -34,11 +37,8 @@ def refuse_missing(model: Any, present: Collection[str], quantized: Collection[s
             raise ValueError(f"the checkpoint lacks {name}")
 
 
-def refuse_unused(model: Any, keys: Sequence[str], user_chose_class: bool) -> list[str]:
-    """Raises unless the model can do without these keys.
-
-    A class that the user chose may lack the checkpoint's tower or head. Their keys are returned.
-    """
+def unexplained(model: Any, keys: Sequence[str]) -> list[str]:
+    """Of keys that the model does not use, returns those that it may need after all."""
     config = model.config.get_text_config()
     patterns = [*_NEEDLESS, *private.ignored_key_patterns(model)]
     if layers := getattr(config, "num_hidden_layers", None):
@@ -47,7 +47,16 @@ def refuse_unused(model: Any, keys: Sequence[str], user_chose_class: bool) -> li
         drafts = drafts or int(any(map(_DRAFT_INPUTS.search, keys)))
         patterns += [rf"{DECODER_LAYERS}{layers + index}\." for index in range(drafts)]
     needless = re.compile("|".join(patterns))
-    left = [key for key in keys if not needless.search(key)]
+    carried_over = set(getattr(model.config, CARRIED_OVER, None) or ())
+    return [key for key in keys if not needless.search(key) and key not in carried_over]
+
+
+def refuse_unused(model: Any, keys: Sequence[str], user_chose_class: bool) -> list[str]:
+    """Raises unless the model can do without these keys.
+
+    A class that the user chose may lack the checkpoint's tower or head. Their keys are returned.
+    """
+    left = unexplained(model, keys)
     left_out = [key for key in keys if user_chose_class and _is_left_out(model, key)]
     if noted := sorted(set(left) & set(left_out)):
         message = f"{type(model).__name__} leaves out the checkpoint's {_listed(noted)}"

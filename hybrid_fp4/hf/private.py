@@ -53,6 +53,21 @@ def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
 
 
+def empty_model(model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """Builds a model on the meta device, as `from_pretrained` does before it loads."""
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        return model_class._from_config(config, dtype=dtype, **options)
+
+
+def initialize_again(model: Any) -> None:
+    """Runs the model's initializers, which also compute the buffers that no file holds."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
 def has_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
@@ -78,6 +93,26 @@ def loading_rules(model: Any) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return get_model_conversion_mapping(model)
+
+
+def load_converted(
+    model: Any, state: dict[str, torch.Tensor], more_rules: list[Any], device: torch.device
+) -> None:
+    """Loads some of a checkpoint's tensors into a model, each in the type that it has there."""
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+    from transformers.utils import logging
+
+    rules = [*loading_rules(model), *more_rules]
+    options = LoadStateDictConfig(device_map={"": device}, weight_mapping=rules)
+    # transformers would draw a progress bar for each call.
+    old_hook = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
+    try:
+        outcome, _ = convert_and_load_state_dict_in_model(model, state, options)
+    finally:
+        logging.set_tqdm_hook(old_hook)
+    for name in (*outcome.conversion_errors, *(name for name, *_ in outcome.mismatched_keys)):
+        raise ValueError(f"the checkpoint's tensors for {name} do not fit its config")
 
 
 def saving_rules(model: Any) -> list[Any]:
