@@ -1,5 +1,6 @@
 """Writes the quantization config of a saved model, in ModelOpt's two forms."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -33,6 +34,8 @@ def modelopt_settings(algorithms: Algorithms, dynamic: list[str]) -> dict[str, A
     quantized = {name: algorithm for name, algorithm in algorithms.items() if algorithm}
     used = sorted(set(quantized.values()))
     is_mixed = len(used) > 1
+    # Engines apply an entry of `ignore` to all below it, and Mamba's mixer has a matrix of its own.
+    parents = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
     fp4 = {"num_bits": 4, "type": "float", "group_size": BLOCK, "dynamic": False}
     settings: dict[str, Any] = {
         "quant_method": MODELOPT,
@@ -47,7 +50,7 @@ def modelopt_settings(algorithms: Algorithms, dynamic: list[str]) -> dict[str, A
             }
             for index, algorithm in enumerate(name for name in used if name in (W4A4, W4A16))
         },
-        "ignore": [name for name in algorithms if name not in quantized],
+        "ignore": [name for name in algorithms if name not in quantized and name not in parents],
     }
     if is_mixed:
         settings["quantized_layers"] = {

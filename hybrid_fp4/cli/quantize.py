@@ -142,6 +142,8 @@ def _summary(outcome: "Outcome", options: argparse.Namespace) -> Iterator[str]:
     yield f"Largest errors in the {kind} (median {median:.1%}). --ignore takes these names:"
     for name in sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST_LAYERS]:
         yield f"{errors[name]:8.1%}  {name}"
+    if not outcome.calibration_tokens:
+        yield "With --calibration, errors count by their effect on the outputs, which tells more."
 
 
 def _size(count: int) -> str:

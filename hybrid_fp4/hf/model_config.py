@@ -70,7 +70,8 @@ def _cleaned(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _cleaned_value(key, value)
         for key, value in settings.items()
-        if not key.startswith("_") and key not in _DROPPED
+        # The settings for transformers.js have a dtype of their own kind, such as "q4".
+        if not key.startswith("_") and key not in (*_DROPPED, "transformers.js_config")
     }
 
 

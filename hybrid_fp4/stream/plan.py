@@ -13,6 +13,7 @@ from hybrid_fp4.hf import experts, key_checks, renaming
 from hybrid_fp4.replace import weight_reads
 from hybrid_fp4.stream.lazy_model import LazyModel
 
+_TOWER = "it is in a vision or audio tower"
 _DRAFT = re.compile(rf"^(.*\.)?mtp(?=[._])|^.*?{DECODER_LAYERS}\d+(?=\.)")
 
 
@@ -39,6 +40,12 @@ def make_plan(lazy: LazyModel, ignore: Sequence[str]) -> Plan:
     aliases, skipped = selection.choose(
         model, Ignore(model, [HEAD, *ignore]), weight_reads.find(model), has_values=False
     )
+    by_user = Ignore(model, ignore)
+    for name, reason in skipped.items():
+        if reason == selection.IGNORED:
+            skipped[name] = "--ignore matches it" if name in by_user else "it is the head"
+        elif _is_in_a_tower(model, name):
+            skipped[name] = _TOWER
     for name, names in aliases.items():
         if reason := _obstacle(lazy, name, names):
             skipped |= dict.fromkeys(names, reason)
@@ -63,8 +70,8 @@ def make_plan(lazy: LazyModel, ignore: Sequence[str]) -> Plan:
 
 def _obstacle(lazy: LazyModel, name: str, aliases: list[str]) -> str | None:
     """Adds to `quantize_model`'s reasons those of a checkpoint that other engines must load."""
-    if lazy.model.main_input_name == "input_ids" and OTHER_MODALITY.search(name):
-        return "it is in a vision or audio tower"
+    if _is_in_a_tower(lazy.model, name):
+        return _TOWER
     parents = (name[: dot.start()] for dot in re.finditer(r"\.|$", name))
     if lazy.blocks and not any(parent in lazy.blocks for parent in parents):
         return "it is outside the repeated layers"
@@ -75,6 +82,10 @@ def _obstacle(lazy: LazyModel, name: str, aliases: list[str]) -> str | None:
     if not lazy.is_stored_as_it_is(f"{name}.weight") or not _stored_names(lazy, name):
         return "transformers rearranges or renames its weight on loading"
     return None
+
+
+def _is_in_a_tower(model: Any, name: str) -> bool:
+    return model.main_input_name == "input_ids" and bool(OTHER_MODALITY.search(name))
 
 
 def _weight_keys(lazy: LazyModel, name: str) -> list[str]:
@@ -114,9 +125,9 @@ def config_entries(
 
 def _unknown_layers(lazy: LazyModel, quantized: list[str]) -> Iterator[str]:
     """Engines rename the parts of a draft layer, so a pattern for the whole is listed too."""
-    matrices = [key for key in lazy.unknown_keys if len(lazy.weights.shape(key)) > 1]
-    layers = (layer_of(key.removesuffix(".weight")) for key in matrices)
-    layers_only = [name for name in dict.fromkeys(layers) if not name.endswith("bias")]
-    yield from layers_only
-    patterns = {f"{match[0]}*" for name in layers_only if (match := _DRAFT.search(name))}
+    matrices = dict.fromkeys(key for key in lazy.unknown_keys if len(lazy.weights.shape(key)) > 1)
+    names = (layer_of(key.removesuffix(".weight")) for key in matrices)
+    layers = [name for name in dict.fromkeys(names) if name not in matrices]
+    yield from layers
+    patterns = {f"{match[0]}*" for name in layers if (match := _DRAFT.search(name))}
     yield from (pattern for pattern in sorted(patterns) if not fnmatch.filter(quantized, pattern))
