@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
+from hybrid_fp4.checkpoint.mxfp4 import MX_BLOCK
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.nn.state_dict import modelopt
@@ -27,7 +28,8 @@ _COMPRESSED_NAMES = _MODELOPT_NAMES | {
     modelopt.INPUT_SCALE: "input_global_scale",
 }
 _FOLDED_INTO_WEIGHTS = ("weight_input", "weight_output")
-_PACKED = "nvfp4-pack-quantized"
+_PACKED = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_EXPERT_TYPE = "expert_dtype"
 _W4A4, _W4A16 = "nvfp4", "w4a16_nvfp4"
 _FP8_ALGORITHM = re.compile(r"(mx)?fp8(_pb_wo|_per_channel_per_token|_block_scales)?")
 # If such a key is set, tensors look as usual but stand for other numbers, so it is refused.
@@ -51,6 +53,8 @@ class Scheme(NamedTuple):
     """The rows and columns that share a scale in block-scaled FP8 layers, if the config says."""
     dynamic_layers: frozenset[str] = frozenset()
     """The layers that may run W4A4 with dynamic scales, if not all may."""
+    has_mxfp4: bool = False
+    """Whether some layers are MXFP4."""
 
     def has_dynamic_scale(self, name: str) -> bool:
         """Whether the layer may run W4A4 with no stored scale. `name` is its own or a tensor's."""
@@ -86,6 +90,9 @@ def find_settings(config: Settings, side_file: Settings) -> dict[str, Any]:
     places = [part.get("quantization_config") for part in parts if isinstance(part, Mapping)]
     found = [_flattened(settings) for settings in (*places, side_file) if settings]
     chosen = next(filter(holds_nvfp4, found), found[0] if found else {})
+    # DeepSeek V4 declares FP8, and says outside these settings that its experts are MXFP4.
+    if _exporter(chosen) == "fp8" and _EXPERT_TYPE in config:
+        chosen[_EXPERT_TYPE] = config[_EXPERT_TYPE]
     for other in found:
         chosen |= dict(_changes_of_meaning(other))
         chosen |= {key: other[key] for key in CACHE_KEYS if other.get(key) and not chosen.get(key)}
@@ -115,9 +122,20 @@ def read_scheme(settings: Settings) -> Scheme:
             return _modelopt(settings)
         if _exporter(settings) == COMPRESSED_TENSORS:
             return _compressed_tensors(settings)
+        has_fp4_experts = _exporter(settings) == "fp8" and settings.get(_EXPERT_TYPE) == "fp4"
+        if has_fp4_experts or is_gpt_oss(settings):
+            block = tuple(settings.get("weight_block_size") or ())
+            weight_only = frozenset({False})
+            return Scheme(_MODELOPT_NAMES, False, weight_only, fp8_block=block, has_mxfp4=True)
     except (AttributeError, TypeError) as error:
         raise ValueError(f"the checkpoint's quantization_config is malformed: {error}") from None
-    raise _refusal("quant_method", settings["quant_method"], f"{MODELOPT} or {COMPRESSED_TENSORS}")
+    methods = f"{MODELOPT}, {COMPRESSED_TENSORS} or mxfp4"
+    raise _refusal("quant_method", settings["quant_method"], methods)
+
+
+def is_gpt_oss(settings: Settings) -> bool:
+    """Whether the config is that of MXFP4 experts as GPT-OSS has them, or vLLM's name for it."""
+    return _exporter(settings) in ("mxfp4", "gpt-oss-mxfp4")
 
 
 def _flattened(settings: Any) -> dict[str, Any]:
@@ -209,12 +227,15 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
     if _lower(sparsity) != "dense":
         raise _refusal("sparsity_config.format", sparsity, "dense")
-    inputs = _check_groups(settings) or frozenset({True})
-    if _lower(settings.get("format")) not in (_PACKED, "mixed-precision"):
-        raise _refusal("format", settings.get("format"), _PACKED)
-    blocks = (group["weights"].get("block_structure") for group in _groups(settings).values())
-    block = tuple(next(filter(None, blocks), ()))
-    return Scheme(_COMPRESSED_NAMES, divides=True, quantizes_inputs=inputs, fp8_block=block)
+    weights = [group["weights"] for group in _groups(settings).values()]
+    has_mxfp4 = any(map(_is_mxfp4, weights))
+    inputs = _check_groups(settings, has_mxfp4) or frozenset({True})
+    if _lower(settings.get("format")) not in (*_PACKED, "mixed-precision"):
+        raise _refusal("format", settings.get("format"), " or ".join(_PACKED))
+    if _lower(settings.get("format")) == _PACKED[1] and not has_mxfp4:
+        raise _refusal("format", _PACKED[1], f"that only for FP4 in groups of {MX_BLOCK}")
+    block = tuple(next(filter(None, (numbers.get("block_structure") for numbers in weights)), ()))
+    return Scheme(_COMPRESSED_NAMES, True, inputs, fp8_block=block, has_mxfp4=has_mxfp4)
 
 
 def _groups(settings: Settings) -> dict[str, Settings]:
@@ -223,15 +244,21 @@ def _groups(settings: Settings) -> dict[str, Settings]:
     return {name: group for name, group in groups.items() if group.get("weights")}
 
 
-def _check_groups(settings: Settings) -> frozenset[bool]:
-    """Checks `config_groups`, and returns `Scheme.quantizes_inputs` for the NVFP4 groups."""
+def _check_groups(settings: Settings, has_mxfp4: bool = False) -> frozenset[bool]:
+    """Checks `config_groups`, and returns `Scheme.quantizes_inputs` for the FP4 groups."""
     groups = _groups(settings)
-    is_only_fp8 = not any(_is_nvfp4(group["weights"]) for group in groups.values())
+    is_only_fp8 = not has_mxfp4 and not any(
+        _is_nvfp4(group["weights"]) for group in groups.values()
+    )
     inputs = set()
     for name, group in groups.items():
         where = f"config_groups.{name}"
         _refuse_changes_of_meaning({**group, **group["weights"]}, prefix=f"{where}.")
         if _is_float(group["weights"], 8) and not is_only_fp8:
+            continue
+        if has_mxfp4 and _is_mxfp4(group["weights"]):
+            # These layers run W4A16, however their exporter would round the inputs.
+            inputs.add(False)
             continue
         for side in ("weights", "input_activations"):
             if (given := group.get(side)) and not _is_nvfp4(given):
@@ -252,6 +279,10 @@ def _is_float(numbers: Settings, bits: int) -> bool:
 
 def _is_nvfp4(numbers: Settings) -> bool:
     return _is_float(numbers, 4) and _lower(numbers.get("group_size") or BLOCK) == str(BLOCK)
+
+
+def _is_mxfp4(numbers: Settings) -> bool:
+    return _is_float(numbers, 4) and _lower(numbers.get("group_size")) == str(MX_BLOCK)
 
 
 def _lower(value: object) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.replace.layers import is_linear, weight_matrix
 
 _BASE_LAYER = "base_layer"
 # The names of the children in which peft's modules hold what they adapt.
@@ -53,7 +54,7 @@ def needs_float_weight(wrapper: Any) -> bool:
     layer = wrapper
     while hasattr(layer, _BASE_LAYER):
         layer = layer.base_layer
-    if type(layer) is not torch.nn.Linear:
+    if not is_linear(layer):
         return True
     modes = {module: module.training for module in wrapper.modules()}
     try:
@@ -64,7 +65,7 @@ def needs_float_weight(wrapper: Any) -> bool:
             trial._disable_adapters, trial.merged_adapters = False, []
         with torch.no_grad():
             # The instance may have a `forward` from accelerate, which is bound to the original.
-            type(trial).forward(trial.eval(), layer.weight.new_zeros(1, 1, layer.in_features))
+            type(trial).forward(trial.eval(), torch.zeros_like(weight_matrix(layer)[None, :1]))
     except Exception:  # Each kind of adapter fails in its own way.
         return True
     finally:
@@ -93,7 +94,7 @@ class _HiddenWeight(torch.nn.Module):
 
     def __init__(self, layer: torch.nn.Linear) -> None:
         super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.out_features, self.in_features = weight_matrix(layer).shape
         self.bias = layer.bias
         weight = layer.weight
         self.weight = SimpleNamespace(dtype=weight.dtype, device=weight.device, shape=weight.shape)

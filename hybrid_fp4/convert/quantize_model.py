@@ -18,7 +18,7 @@ from hybrid_fp4.hf import experts
 from hybrid_fp4.nn import Experts, GatedMLP, Linear
 from hybrid_fp4.nn.attributes import check_mode
 from hybrid_fp4.replace import gated_mlp, install, readable, weight_reads
-from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome
+from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome, weight_matrix
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -189,7 +189,7 @@ def _convert(
                 zip(keys, shared_scales.quantize_together(given, method, is_fused), strict=True)
             )
         return [(name, experts.build(module, layout, weights, {}, is_fused=is_fused, **options))]
-    given = [(modules[name].weight.detach(), importance.get(f"{name}.weight")) for name in group]
+    given = [(weight_matrix(modules[name]), importance.get(f"{name}.weight")) for name in group]
     return [
         (name, readable.linear_for(modules[name], weight, is_read, **options))
         for name, weight in zip(group, shared_scales.quantize_together(given, method), strict=True)

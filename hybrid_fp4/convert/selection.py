@@ -13,7 +13,7 @@ from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.hf import experts, other_formats, private
 from hybrid_fp4.nn.projection import FLOATS
 from hybrid_fp4.replace import install
-from hybrid_fp4.replace.layers import is_float_layer
+from hybrid_fp4.replace.layers import is_conv1d, is_float_layer, is_linear
 
 IGNORED = "it is in `ignore`"
 ADAPTER = "it belongs to an adapter"
@@ -58,7 +58,7 @@ def choose(
             skipped[name] = IGNORED
         elif adapters.is_in_adapter(model, name):
             skipped[name] = ADAPTER
-        elif obstacle := _obstacle(model, name, reads.get(plain_name, False)):
+        elif obstacle := _obstacle(model, name, _needs_floats(module, plain_name, reads)):
             skipped[name] = obstacle
         elif name in rearranged:
             skipped[name] = "transformers rearranges or renames its weight on saving"
@@ -107,11 +107,16 @@ def _is_router(model: torch.nn.Module, name: str) -> bool:
     return bool(match and hasattr(model.get_submodule(match["block"]), "experts"))
 
 
+def _needs_floats(module: torch.nn.Module, name: str, reads: dict[str, bool]) -> bool:
+    """Code that reads the weight of a Conv1D expects it transposed, so any read counts."""
+    return name in reads and (reads[name] or is_conv1d(module))
+
+
 def _obstacle(model: torch.nn.Module, name: str, needs_floats: bool) -> str | None:
     """Says why the layer cannot be replaced, if it cannot."""
     module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     layout = experts.layout_of(module)
-    if type(module) is not torch.nn.Linear and not layout:
+    if not is_linear(module) and not layout:
         return f"no NVFP4 layer matches {type(module).__name__}"
     if needs_floats or isinstance(parent, torch.nn.TransformerEncoderLayer):
         return "its parent reads the weight itself"

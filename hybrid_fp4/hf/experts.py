@@ -14,6 +14,7 @@ from hybrid_fp4.nn import Experts
 from hybrid_fp4.nn.experts import PROJECTIONS
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE, PARTS
 from hybrid_fp4.replace.activation import matching_activation
+from hybrid_fp4.replace.layers import weight_matrix
 
 GATE, UP, DOWN = PROJECTIONS
 GATE_UP = "gate_up_proj"
@@ -102,7 +103,7 @@ def layout_of(module: Any) -> Layout | None:
 def weights_of(module: Any) -> dict[str, torch.Tensor]:
     """Returns views, with K last, of a linear layer's weight or of the experts' projections."""
     layout = layout_of(module)
-    return layout.stacks_of(module) if layout else {"weight": module.weight.detach()}
+    return layout.stacks_of(module) if layout else {"weight": weight_matrix(module)}
 
 
 def _gates_to_try(module: torch.nn.Module) -> list[Activation]:

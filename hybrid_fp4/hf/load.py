@@ -89,7 +89,7 @@ def load_model(
 
     shards = files.Shards(folder)
     dtype = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
-    model_class, config = model_config.model_class(config, shards)
+    model_class, config = model_config.model_class(config, list(shards))
     quantizer.register_quantizer()
     ours = quantizer.NVFP4Config(settings, activations, allow_fp8, folder, device)
     try:
@@ -107,6 +107,7 @@ def load_model(
                 trust_remote_code=False,
                 # Kernels from the hub would replace whole blocks, and look for 16-bit weights.
                 use_kernels=False,
+                **model_config.constructor_options(model_class, list(shards)),
                 **_given(attn_implementation=attn_implementation),
             )
     except KeyError as error:

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
-from hybrid_fp4.checkpoint.reader import FP8, NVFP4, PLAIN, Checkpoint, Entry
+from hybrid_fp4.checkpoint.reader import FP4_KINDS, FP8, NVFP4, PLAIN, Checkpoint, Entry
 from hybrid_fp4.hf import experts, key_checks, renaming
 from hybrid_fp4.hf.experts import Layout
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE
+from hybrid_fp4.replace.layers import is_linear
 
 Parts = dict[tuple[int, str] | None, Entry]
 """The entries that make one target, by `renaming.Destination.part`."""
@@ -31,7 +30,8 @@ class PlannedLayer(NamedTuple):
 
     @property
     def kind(self) -> str:
-        kinds = {entry.kind for entry in self.every_entry()}
+        """MXFP4 counts as NVFP4, which it becomes."""
+        kinds = {NVFP4 if entry.kind in FP4_KINDS else entry.kind for entry in self.every_entry()}
         return next(kind for kind in (NVFP4, FP8, PLAIN) if kind in kinds)
 
     def every_entry(self) -> Iterator[Entry]:
@@ -84,7 +84,7 @@ def plan(model: Any, checkpoint: Checkpoint, user_chose_class: bool) -> Plan:
     left_out = key_checks.refuse_unused(model, unused, user_chose_class)
     for layer in (layer for layer in layers.values() if layer.kind == NVFP4):
         for entry in layer.every_entry():
-            if entry.kind != NVFP4:
+            if entry.kind not in FP4_KINDS:
                 raise entry.refusal("it is one of a layer's experts, whose others are NVFP4")
     return Plan(layers, _extras(checkpoint, layers, used | set(left_out)), left_out)
 
@@ -120,7 +120,7 @@ def _sources_by_target(
             # The one conversion that we can follow transposes a fused stack of NVFP4 experts,
             # whose shapes show which way it is stored.
             owner = destination.targets[0].rpartition(".")[0]
-            if owner not in layouts or entry.kind != NVFP4:
+            if owner not in layouts or entry.kind not in FP4_KINDS:
                 raise entry.refusal(
                     f"no NVFP4 layer matches what transformers makes of it, {owner}"
                 )
@@ -145,7 +145,7 @@ def _unfused_experts(
             if (entry := parts.get((index, projection))) is None:
                 container = next(iter(parts.values())).key.rsplit(".", 3)[0]
                 raise ValueError(f"the checkpoint lacks {container}.{index}.{projection}.weight")
-            if entry.kind != NVFP4:
+            if entry.kind not in FP4_KINDS:
                 checkpoint.require_shape(entry, stack.shape[1:])
             entries[projection].append(entry)
     return PlannedLayer(entries, layout, is_unfused=True)
@@ -153,7 +153,7 @@ def _unfused_experts(
 
 def _fused_experts(name: str, layout: Layout, sources: dict[str, Parts]) -> PlannedLayer | None:
     found = {key: list(sources.get(f"{name}.{key}", {}).values()) for key in layout.parameters}
-    if not any(entry.kind == NVFP4 for entries in found.values() for entry in entries):
+    if not any(entry.kind in FP4_KINDS for entries in found.values() for entry in entries):
         return None
     for parameter, entries in found.items():
         if not entries:
@@ -164,8 +164,8 @@ def _fused_experts(name: str, layout: Layout, sources: dict[str, Parts]) -> Plan
 def _check_quantized(checkpoint: Checkpoint, model: Any, name: str, entries: list[Entry]) -> None:
     owner, _, parameter = name.rpartition(".")
     module = model.get_submodule(owner)
-    if packed := next((entry for entry in entries if entry.kind == NVFP4), None):
-        if type(module) is not torch.nn.Linear or parameter != "weight":
+    if packed := next((entry for entry in entries if entry.kind in FP4_KINDS), None):
+        if not is_linear(module) or parameter != "weight":
             raise packed.refusal(f"no NVFP4 layer matches {type(module).__name__}")
         if len(entries) > 1:
             raise packed.refusal(f"transformers joins it with others into {name}")

@@ -15,8 +15,9 @@ from hybrid_fp4.checkpoint.reader import FP8, NVFP4, Checkpoint, Entry
 from hybrid_fp4.core.formats import NVFP4_BYTES
 from hybrid_fp4.hf import experts, private
 from hybrid_fp4.hf.load_plan import PlannedLayer
-from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE, StoredMatrix
+from hybrid_fp4.nn.state_dict.modelopt import INPUT_SCALE, StoredMatrix
 from hybrid_fp4.replace import install, readable, weight_reads
+from hybrid_fp4.replace.layers import weight_matrix
 
 _RESERVED = "nvfp4_reserved"
 
@@ -80,7 +81,7 @@ class WeightLoader:
             )
 
     def _can_run_w4a4(self, layer: PlannedLayer) -> bool:
-        if layer.kind != NVFP4:
+        if any(entry.kind != NVFP4 for entry in layer.every_entry()):
             return False
         keys = (entry.keys[INPUT_SCALE] for entry in layer.every_entry())
         input_scales = {key: key in self._checkpoint.shards for key in keys}
@@ -104,7 +105,7 @@ class WeightLoader:
             "allow_fp8": self._allow_fp8,
         }
         if layer.layout is None:
-            matrices = self._read(layer.entries["weight"], module.weight.shape)
+            matrices = self._read(layer.entries["weight"], weight_matrix(module).shape)
             weight, options["input_scale"] = nvfp4.join(matrices, stacked=False)
             is_read = name in self._read_weights
             built: Any = readable.linear_for(
@@ -130,9 +131,13 @@ class WeightLoader:
         found: dict[str, Any] = {}
         for parameter, entries in layer.entries.items():
             for matrix in self._read(entries, layout.stack_of(module, parameter).shape):
-                block_scales = layout.split(parameter, matrix[BLOCK_SCALES], 0)
-                for name, codes in layout.split(parameter, matrix[CODES], 0).items():
-                    own = {CODES: codes, BLOCK_SCALES: block_scales[name]}
+                by_row = {
+                    part: layout.split(parameter, tensor, 0)
+                    for part, tensor in matrix.items()
+                    if tensor.numel() > 1
+                }
+                for name in layout.parameters[parameter]:
+                    own = {part: views[name] for part, views in by_row.items()}
                     found.setdefault(name, []).append({**matrix, **own})
         return found
 

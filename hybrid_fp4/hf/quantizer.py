@@ -17,7 +17,7 @@ from hybrid_fp4.hf import experts, extra_tensors, load_plan, private, renaming, 
 from hybrid_fp4.hf.load_weights import WeightLoader
 from hybrid_fp4.nn.projection import FLOATS
 from hybrid_fp4.replace import gated_mlp
-from hybrid_fp4.replace.layers import record_outcome
+from hybrid_fp4.replace.layers import is_conv1d, record_outcome
 
 # transformers uses the name "nvfp4" for a format of its own.
 _METHOD = "hybrid_fp4"
@@ -116,6 +116,7 @@ class NVFP4Quantizer(HfQuantizer):
             + ("in FP8, and it was dequantized" if name in self._dequantized else "unquantized")
             for name, module in model.named_modules()
             if isinstance(module, torch.nn.Linear)
+            or is_conv1d(module)
             or experts.holds_experts(module)
             or name in self._dequantized
         }

@@ -10,6 +10,7 @@ from transformers import Concatenate, WeightConverter
 from hybrid_fp4.hf import private
 from hybrid_fp4.hf.experts import DOWN, GATE, UP, holds_experts
 from hybrid_fp4.nn.state_dict.modelopt import PARTS
+from hybrid_fp4.replace.layers import is_linear
 
 _MIXTRAL_NAMES = {"w1": GATE, "w3": UP, "w2": DOWN}
 
@@ -109,7 +110,7 @@ def converted_on_saving(model: Any) -> set[str]:
     def matrices_of(name: str, module: torch.nn.Module) -> list[str]:
         if holds_experts(module):
             return [f"{name}.0.{projection}" for projection in (GATE, UP, DOWN)]
-        return [name] if isinstance(module, torch.nn.Linear) else []
+        return [name] if is_linear(module) else []
 
     modules = model.named_modules(remove_duplicate=False)
     return {name for name, module in modules if not all(map(survives, matrices_of(name, module)))}

@@ -1,5 +1,6 @@
 """Lists a model's layers, and records on the model which of them are NVFP4."""
 
+import sys
 from typing import Any
 
 import torch
@@ -11,6 +12,23 @@ def nvfp4_layers(model: torch.nn.Module) -> dict[str, Linear | Experts]:
     """A layer that the model uses in several places is listed under each of its names."""
     modules = model.named_modules(remove_duplicate=False)
     return {name: layer for name, layer in modules if isinstance(layer, (Linear, Experts))}
+
+
+def is_conv1d(module: torch.nn.Module) -> bool:
+    """Whether it is transformers' `Conv1D`: the linear layer of GPT-2, whose weight is [K, N]."""
+    library = sys.modules.get("transformers.pytorch_utils")
+    return library is not None and type(module) is library.Conv1D
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    """Whether `Linear` can replace it. A subclass may compute something else."""
+    return type(module) is torch.nn.Linear or is_conv1d(module)
+
+
+def weight_matrix(module: Any) -> torch.Tensor:
+    """Returns a view [N, K] of the weight of a linear layer."""
+    weight = module.weight.detach()
+    return weight.T if is_conv1d(module) else weight
 
 
 def is_float_layer(module: torch.nn.Module) -> bool:

@@ -98,7 +98,7 @@ class Fp32Linear(ReadableLinear):
 def linear_for(
     module: Any, weight: NVFP4Tensor, is_read: bool, in_fp32: bool = False, **options: Any
 ) -> Linear:
-    """Builds the layer that replaces `module`, a `torch.nn.Linear`.
+    """Builds the layer that replaces `module`, a `torch.nn.Linear` or a `Conv1D`.
 
     `is_read` says that the model's code reads its weight. `options` go to `Linear`.
     """
