@@ -16,6 +16,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.scale_layout import from_blocked, to_blocked
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.core.version import __version__
+from hybrid_fp4.hf.dequantize import dequantize_model
 from hybrid_fp4.hf.load import load_model, register_with_transformers
 from hybrid_fp4.warming import warmup
 
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "concat",
+    "dequantize_model",
     "dual_gemm",
     "explain",
     "from_blocked",

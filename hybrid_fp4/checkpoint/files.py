@@ -112,6 +112,11 @@ def tensor_files(folder: Path) -> list[str]:
     return sorted({SINGLE_FILE, *_read_index(folder).values()})
 
 
+def indexed_files(folder: Path, index: str) -> list[str]:
+    """Lists the files that an index of this name holds, or none if the folder has no such index."""
+    return sorted(set(_read_index(folder, index).values()))
+
+
 @contextlib.contextmanager
 def replacing_weights(folder: Path, variant: str | None) -> Iterator[None]:
     """Wraps a save into `folder`, and afterwards deletes the old weight files that are left.

@@ -15,6 +15,7 @@ from hybrid_fp4.convert.ignore import HEAD, Ignore
 from hybrid_fp4.core.errors import describe, require_bool
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.hf import experts
+from hybrid_fp4.hf.diffusion import methods as diffusers_methods
 from hybrid_fp4.nn import Experts, GatedMLP, Linear
 from hybrid_fp4.nn.attributes import check_mode
 from hybrid_fp4.replace import gated_mlp, install, readable, weight_reads
@@ -140,6 +141,7 @@ def _check_mlps_can_switch(
 
 
 def _prepare_for_saving(model: torch.nn.Module) -> None:
+    diffusers_methods.prepare(model)
     if "transformers.modeling_utils" not in sys.modules or not nvfp4_layers(model):
         return
     from hybrid_fp4.hf import quantizer, save

@@ -10,8 +10,10 @@ import torch
 from hybrid_fp4.checkpoint import files, quant_config, w4a4
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import default_device
+from hybrid_fp4.hf.diffusion import load as diffusion
 
 _CONFIG_FILES = ["config.json", quant_config.SIDE_FILE, "generation_config.json", files.INDEX]
+_CONFIG_FILES += [diffusion.INDEX, diffusion.PIPELINE_FILE]
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
@@ -28,7 +30,8 @@ def register_with_transformers(*, activations: str = "auto", allow_fp8: bool = F
         >>> fp4.register_with_transformers()
         >>> model = AutoModelForCausalLM.from_pretrained("path/to/export")  # doctest: +SKIP
     """
-    _check_arguments("register_with_transformers", activations, allow_fp8)
+    w4a4.check_options(activations, allow_fp8)
+    _require_transformers("register_with_transformers")
     from hybrid_fp4.hf import registration
 
     registration.register(activations, allow_fp8)
@@ -50,7 +53,7 @@ def load_model(
     local_files_only: bool = False,
     subfolder: str = "",
 ) -> Any:
-    """Open a ModelOpt or compressed-tensors NVFP4 checkpoint as a transformers model.
+    """Open an NVFP4 or MXFP4 checkpoint as the transformers or diffusers class that it names.
 
     Args:
         path_or_hub_name: A folder, or the name of a model on the Hugging Face hub.
@@ -74,16 +77,26 @@ def load_model(
         >>> model = fp4.load_model("path/to/export")  # doctest: +SKIP
         >>> model.generate(torch.tensor([[1, 2, 3]], device=model.device))  # doctest: +SKIP
     """
-    _check_arguments("load_model", activations, allow_fp8)
+    w4a4.check_options(activations, allow_fp8)
     device = _only_device(device, device_map)
-    from hybrid_fp4.hf import model_config, quantizer
-
     hub = _given(token=token, cache_dir=cache_dir, local_files_only=local_files_only or None)
     hub |= {"revision": revision, "subfolder": subfolder}
     # The configs are fetched and checked first, so a refused model's weights are not downloaded.
     folder = files.locate(path_or_hub_name, _CONFIG_FILES, **hub)
-    content = files.read_json(folder / "config.json")
+    content = _read_config(folder)
     settings = _quantization_settings(folder, content)
+    if diffusion.CLASS_KEY in content and "model_type" not in content:
+        if device is None or attn_implementation is not None:
+            raise UnsupportedError(
+                "a diffusers model loads on one device, and takes no attn_implementation. Use "
+                "`device`, and the model's set_attention_backend."
+            )
+        kind, scheme = diffusion.model_class(content), quant_config.read_scheme(settings)
+        folder = files.locate(path_or_hub_name, diffusion.tensor_files(folder), **hub)
+        return diffusion.load(kind, content, folder, scheme, device, dtype, activations, allow_fp8)
+    _require_transformers("load_model")
+    from hybrid_fp4.hf import model_config, quantizer
+
     config = model_config.build(content)
     folder = files.locate(path_or_hub_name, _CONFIG_FILES + files.tensor_files(folder), **hub)
 
@@ -120,8 +133,7 @@ def load_model(
     return model
 
 
-def _check_arguments(caller: str, activations: str, allow_fp8: bool) -> None:
-    w4a4.check_options(activations, allow_fp8)
+def _require_transformers(caller: str) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError(f"{caller} needs transformers: pip install 'transformers>=5.17,<6'")
 
@@ -142,6 +154,15 @@ def _only_device(device: Any, device_map: Any) -> torch.device | None:
     return default_device() if device is None else torch.empty(0, device=device).device
 
 
+def _read_config(folder: Path) -> dict[str, Any]:
+    if (folder / diffusion.PIPELINE_FILE).exists() and not (folder / "config.json").exists():
+        raise ValueError(
+            f"{folder} holds a diffusers pipeline. Open its quantized model, as with "
+            "subfolder='transformer', and pass that to the pipeline's from_pretrained."
+        )
+    return files.read_json(folder / "config.json")
+
+
 def _quantization_settings(folder: Path, config: dict[str, Any]) -> quant_config.Settings:
     side_file = folder / quant_config.SIDE_FILE
     settings = quant_config.find_settings(
@@ -150,7 +171,7 @@ def _quantization_settings(folder: Path, config: dict[str, Any]) -> quant_config
     if not settings:
         raise UnsupportedError(
             f"{folder} is no NVFP4 checkpoint: config.json has no quantization_config, and there "
-            f"is no {quant_config.SIDE_FILE}. Load it with transformers, and call quantize_model."
+            f"is no {quant_config.SIDE_FILE}. Load it in floats, and call quantize_model."
         )
     quant_config.read_scheme(settings)
     return settings

@@ -5,7 +5,6 @@ reach the whole. A model with no NVFP4 layer behaves as before.
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -16,20 +15,11 @@ from transformers import PreTrainedModel
 from hybrid_fp4.api.quantize import concat, quantize
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales, take
 from hybrid_fp4.hf import private
+from hybrid_fp4.hf.dequantize import dequantize_model
+from hybrid_fp4.hf.wrapping import wrap
 from hybrid_fp4.nn import Linear
-from hybrid_fp4.nn.projection import Projection
-
-
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Sends the calls of a method or class method to `wrapper`, with the original put first."""
-    member = inspect.getattr_static(owner, name)
-    original = getattr(member, "__func__", member)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, classmethod(wrapped) if isinstance(member, classmethod) else wrapped)
+from hybrid_fp4.nn.projection import FLOATS, Projection
+from hybrid_fp4.replace.layers import nvfp4_layers
 
 
 @functools.cache
@@ -37,6 +27,16 @@ def wrap_methods() -> None:
     wrap(PreTrainedModel, "num_parameters", _num_parameters)
     wrap(PreTrainedModel, "get_expanded_tied_weights_keys", _ties)
     wrap(PreTrainedModel, private.RESIZE_HEAD_METHOD, _resized_head)
+    wrap(PreTrainedModel, "dequantize", _dequantize)
+
+
+def _dequantize(original: Callable[..., Any], model: Any, dtype: Any = None) -> Any:
+    """`dtype` goes to the whole model, which could not run if only some layers had it."""
+    if not nvfp4_layers(model):
+        return original(model, dtype)
+    if dtype not in (None, *FLOATS):
+        raise TypeError(f"dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype!r}")
+    return dequantize_model(model if dtype is None else model.to(dtype))
 
 
 def _num_parameters(

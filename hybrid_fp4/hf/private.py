@@ -53,6 +53,10 @@ def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
 
 
+def mark_unquantized(config: Any) -> None:
+    vars(config).pop("_is_quantized", None)
+
+
 def has_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 
@@ -93,6 +97,11 @@ def saving_rules(model: Any) -> list[Any]:
 
 def set_saving_rules(model: Any, rules: list[Any]) -> None:
     model._weight_conversions = rules
+
+
+def forget_loading_rules(model: Any) -> None:
+    """A save then undoes the usual rules, and not only those that the quantized load used."""
+    vars(model).pop("_weight_conversions", None)
 
 
 def renamed(key: str, renamings: Sequence[Any], prefix: str | None = None, keys: Any = None) -> str:

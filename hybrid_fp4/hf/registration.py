@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 
 from hybrid_fp4.checkpoint import files, quant_config
 from hybrid_fp4.hf import save
-from hybrid_fp4.hf.model_methods import wrap
 from hybrid_fp4.hf.quantizer import NVFP4Config, register_quantizer
+from hybrid_fp4.hf.wrapping import wrap
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _options: dict[str, Any] = {}

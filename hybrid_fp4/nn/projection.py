@@ -161,6 +161,10 @@ class Projection(GuardedModule):
         scale, weight = self._buffers["input_scale"], self.current_weight()
         return views_of(weight, scale, self._pending, self._input_scale_callback(), is_repeat)
 
+    def record_float_type(self, dtype: torch.dtype) -> None:
+        """Records the type of the float weight that this one replaces."""
+        self._dtype, self._weight = dtype, None
+
     def flush(self) -> None:
         """Applies what was written to a state through a raw address."""
         sync.flush_all(self._pending, self.codes)

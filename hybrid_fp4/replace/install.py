@@ -6,6 +6,7 @@ import torch
 
 from hybrid_fp4.core import private
 from hybrid_fp4.nn import Experts, Linear
+from hybrid_fp4.replace import originals
 
 Module = torch.nn.Module
 
@@ -39,12 +40,32 @@ def is_offloaded(module: Module) -> bool:
 
 def replace(model: Module, name: str, layer: Module) -> None:
     """Puts `layer` in the place of the module `name`. Llama 4's experts replace its parent too."""
-    if isinstance(layer, Experts) and layer.weights_on_input:
-        name = name.rpartition(".")[0]
-        layer = Llama4Moe(model.get_submodule(name), layer)
     old: Any = model.get_submodule(name)
+    originals.remember(layer, old)
     if isinstance(layer, Linear):
         layer.stand_in_for(name, old.weight.dtype)
+    elif isinstance(layer, Experts):
+        for projection in layer.matrix_prefixes(""):
+            projection.record_float_type(old.down_proj.dtype)
+        if layer.weights_on_input:
+            name = name.rpartition(".")[0]
+            old = model.get_submodule(name)
+            layer = Llama4Moe(old, layer)
+            originals.remember(layer, old)
+    _swap(model, name, layer)
+
+
+def put_back(model: Module, name: str, module: Module) -> None:
+    """Puts a float module in the place of our layer `name`, with the hooks that the layer has."""
+    # The tables themselves are shared, so that the handle of a hook can still remove it.
+    for key, table in vars(model.get_submodule(name)).items():
+        if key.startswith(("_forward_", "_backward_")) or key == "_is_full_backward_hook":
+            vars(module)[key] = table
+    _swap(model, name, module)
+
+
+def _swap(model: Module, name: str, layer: Module) -> None:
+    old = model.get_submodule(name)
     if (hook := _device_hook(old)) is not None and _device_hook(layer) is None:
         from accelerate.hooks import add_hook_to_module
 

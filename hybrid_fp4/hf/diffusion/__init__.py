@@ -1,0 +1,1 @@
+"""The glue to diffusers, which is optional. No file imports it at its top level."""
