@@ -86,8 +86,8 @@ def _refuse_damage(exponents: torch.Tensor, has_values: bool, names: Mapping[str
         raise ValueError(f"{names[BLOCK_SCALES]} is missing or damaged: it holds a NaN")
     if has_values and not most:
         raise ValueError(f"{names[BLOCK_SCALES]} is damaged: it holds only zeros")
-    # An engine pads a matrix with scales of zero, so those may stand beside another scale.
-    if not has_values and ((exponents != 0) & (exponents != most)).any():
+    # An engine pads a matrix with exponents of 0 or 1, so those may stand beside another.
+    if not has_values and ((exponents > 1) & (exponents != most)).any():
         raise ValueError(f"{names[CODES]} is damaged: it holds only zeros")
 
 

@@ -8,17 +8,18 @@ import torch
 from torch.nn import functional
 
 from hybrid_fp4.api.quantize import concat
-from hybrid_fp4.checkpoint import nvfp4, w4a4
+from hybrid_fp4.checkpoint import mxfp4, nvfp4, w4a4
 from hybrid_fp4.checkpoint.quant_config import Scheme
 from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.formats import BLOCK
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales
 from hybrid_fp4.nn import Experts, Linear
 from hybrid_fp4.nn.state_dict.modelopt import (
     BLOCK_SCALES,
     CODES,
     GLOBAL_SCALE,
     INPUT_SCALE,
+    PARTS,
     StoredMatrix,
 )
 from hybrid_fp4.vllm.layers import K_MULTIPLE, RankExperts, RankLinear, Window, padded
@@ -47,10 +48,31 @@ class Builder:
     scheme: Scheme
     """The scheme of this layer alone, from `Scheme.for_layer`."""
     options: Options
+    is_mxfp4: bool = False
+
+    @property
+    def block(self) -> int:
+        """The values along K that share a stored scale."""
+        return mxfp4.MX_BLOCK if self.is_mxfp4 else BLOCK
+
+    @property
+    def parts(self) -> Sequence[str]:
+        """The tensors that a checkpoint may hold for a matrix."""
+        return (CODES, BLOCK_SCALES) if self.is_mxfp4 else PARTS
+
+    def unfilled(self, shape: Sequence[int], scales: Sequence[int]) -> StoredMatrix:
+        """As the function `unfilled`, with only the tensors in `parts`."""
+        if not self.is_mxfp4:
+            return unfilled(shape, scales)
+        *outer, k = shape
+        return {
+            CODES: torch.zeros(*outer, k // 2, dtype=torch.uint8),
+            BLOCK_SCALES: torch.full((*outer, k // self.block), mxfp4.NAN_BYTE, dtype=torch.uint8),
+        }
 
     def linear(self, tensors: StoredMatrix, widths: Sequence[int], window: Window) -> RankLinear:
         """`widths` has the number of rows of each merged part. Any rows after them give zeros."""
-        mode = self._mode(tensors[INPUT_SCALE][: len(widths)])
+        mode = "16bit" if self.is_mxfp4 else self._mode(tensors[INPUT_SCALE][: len(widths)])
         weights, input_scales, first = [], [], 0
         for index, width in enumerate(widths):
             part = _select(tensors, slice(first, first + width), index)
@@ -81,9 +103,11 @@ class Builder:
         `w13` is [E, 2I, H] with scales [E, 2], gate first, or with no gate [E, I, H] with scales
         [E, 1]. `w2` is [E, H, I] with scales [E].
         """
-        mode = self._mode(torch.cat([w13[INPUT_SCALE].flatten(), w2[INPUT_SCALE]]))
-        count, halves = w13[GLOBAL_SCALE].shape
-        hidden, inner = w2[CODES].shape[1], w2[CODES].shape[2] * 2
+        mode = "16bit"
+        if not self.is_mxfp4:
+            mode = self._mode(torch.cat([w13[INPUT_SCALE].flatten(), w2[INPUT_SCALE]]))
+        count, hidden, inner = len(w2[CODES]), w2[CODES].shape[1], w2[CODES].shape[2] * 2
+        halves = w13[CODES].shape[1] // inner
         wider = round_up(inner, K_MULTIPLE)
 
         def stack(matrices: list[StoredMatrix], rows: int, k: int) -> tuple[Any, Any]:
@@ -124,6 +148,8 @@ class Builder:
         return w4a4.choose_activations(requested, possible, input_scales.device)
 
     def _checked(self, matrix: StoredMatrix, mode: str) -> StoredMatrix:
+        if self.is_mxfp4:
+            return mxfp4.as_nvfp4(matrix, {part: self._key(part) for part in matrix})
         parts = dict(matrix)
         if mode == "16bit" or parts[INPUT_SCALE].isnan():
             del parts[INPUT_SCALE]
@@ -150,5 +176,5 @@ def _merged(parts: list[NVFP4Tensor]) -> NVFP4Tensor:
     if len(parts) == 1:
         return parts[0]
     whole, scale = concat(parts), parts[0].global_scale
-    agree = all(part.global_scale == scale for part in parts)
+    agree = all(not has_row_scales(part) and part.global_scale == scale for part in parts)
     return NVFP4Tensor(whole.data, whole.scales, scale) if agree else whole

@@ -1,4 +1,4 @@
-"""Subclasses of vLLM's quantization configs, with our methods in place of their NVFP4 ones.
+"""Subclasses of vLLM's quantization configs, with our methods in place of their FP4 ones.
 
 vLLM's models test the class and the name of a config, so we keep both. vLLM also goes on handling
 ignore lists, FP8 layers and cache scales.
@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization import modelopt, mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors, schemes
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_mxfp4,
+    compressed_tensors_moe_w4a8_mxfp4,
+)
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_nvfp4 as compressed_moe,
 )
@@ -24,6 +29,7 @@ from hybrid_fp4.checkpoint.quant_config import (
     SIDE_FILE,
     Scheme,
     find_settings,
+    is_gpt_oss,
     read_scheme,
 )
 from hybrid_fp4.core.errors import UnsupportedError
@@ -33,6 +39,10 @@ from hybrid_fp4.vllm.building import Builder
 from hybrid_fp4.vllm.options import NAME, read_options
 
 _LAYERS = "quantized_layers"
+_MXFP4_MOE = (
+    compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod,
+    compressed_tensors_moe_w4a8_mxfp4.CompressedTensorsW4A8Mxfp4MoEMethod,
+)
 
 
 class _WithOurMethods:
@@ -74,10 +84,15 @@ class _WithOurMethods:
             return methods.HybridFp4ModelOptMoE(self._builder(prefix, method.use_a16), method.moe)
         if isinstance(method, compressed_moe.CompressedTensorsW4A4Nvfp4MoEMethod):
             return methods.HybridFp4MoE(self._builder(prefix, method.use_a16), method.moe)
+        if isinstance(getattr(layer, "scheme", None), schemes.CompressedTensorsW4A4Mxfp4):
+            del layer.scheme
+            return methods.HybridFp4Linear(self._builder(prefix, True, is_mxfp4=True))
+        if isinstance(method, _MXFP4_MOE):
+            return methods.HybridFp4MoE(self._builder(prefix, True, is_mxfp4=True), method.moe)
         # vLLM runs this layer itself, so its method is made again, this time with a kernel.
         return vllms_choice(layer, prefix)
 
-    def _builder(self, prefix: str, is_weight_only: bool) -> Builder:
+    def _builder(self, prefix: str, is_weight_only: bool, is_mxfp4: bool = False) -> Builder:
         engine = get_current_vllm_config()
         offload = engine.offload_config
         if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
@@ -93,7 +108,9 @@ class _WithOurMethods:
         own = prefix.rpartition(".")[2]
         merged = self.packed_modules_mapping.get(own, [own])
         parts = [prefix.removesuffix(own) + part for part in merged]
-        return Builder(prefix, self.nvfp4_scheme.for_layer(parts, is_weight_only), options)
+        return Builder(
+            prefix, self.nvfp4_scheme.for_layer(parts, is_weight_only), options, is_mxfp4
+        )
 
 
 class ModelOptConfig(_WithOurMethods, modelopt.ModelOptNvFp4Config):
@@ -106,6 +123,14 @@ class ModelOptMixedConfig(_WithOurMethods, modelopt.ModelOptMixedPrecisionConfig
 
 class CompressedTensorsConfig(_WithOurMethods, compressed_tensors.CompressedTensorsConfig):
     pass
+
+
+class GptOssConfig(_WithOurMethods, mxfp4.GptOssMxfp4Config):
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if not isinstance(layer, RoutedExperts):
+            return super().get_quant_method(layer, prefix)
+        builder = self._builder(prefix, True, is_mxfp4=True)
+        return methods.HybridFp4GptOssMoE(builder, layer.moe_config)
 
 
 class _ListedInSideFile(ModelOptMixedConfig):
@@ -138,13 +163,15 @@ def config_for(settings: dict[str, Any]) -> Any:
 def _kind(settings: dict[str, Any]) -> Any:
     if settings.get("quant_method") == COMPRESSED_TENSORS:
         return CompressedTensorsConfig
+    if is_gpt_oss(settings):
+        return GptOssConfig
     if _is_mixed(settings):
         return ModelOptMixedConfig
     if ModelOptConfig.override_quantization_method(settings, None):
         return ModelOptConfig
     raise UnsupportedError(
         f"the checkpoint's quant_method is {settings.get('quant_method')!r}; "
-        f"--quantization {NAME} runs modelopt or {COMPRESSED_TENSORS}"
+        f"--quantization {NAME} runs modelopt, {COMPRESSED_TENSORS} or mxfp4"
     )
 
 

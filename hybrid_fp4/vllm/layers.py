@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales, rowmajor_scales
 from hybrid_fp4.nn import Experts, Linear
@@ -22,10 +22,11 @@ class Window(NamedTuple):
 
     start: int
     stop: int
+    block: int = BLOCK
 
     @property
     def blocks(self) -> range:
-        return range(self.start // BLOCK, round_up(self.stop, BLOCK) // BLOCK)
+        return range(self.start // self.block, ceil_div(self.stop, self.block))
 
 
 class RankLinear(torch.nn.Module):
@@ -34,7 +35,7 @@ class RankLinear(torch.nn.Module):
     def __init__(self, linear: Linear, window: Window) -> None:
         super().__init__()
         self.linear = linear
-        before = window.start % BLOCK
+        before = window.start % window.block
         self.padding = before, linear.in_features - before - (window.stop - window.start)
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

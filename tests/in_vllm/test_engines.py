@@ -26,6 +26,7 @@ from tests.in_vllm.engines import (
     uneven_export,
 )
 from tests.support.checkpoints import DATA, tiny_tokenizer
+from tests.support.mxfp4 import gpt_oss_export
 from tests.support.served import as_stored
 
 ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
@@ -98,6 +99,24 @@ def test_compressed_tensors_on_two_ranks_with_expert_parallelism(tmp_path):
         engine.llm_engine.engine_core.shutdown()
     control = fp4.load_model(DATA / "compressed-tensors")
     assert_matches(answers, fp4.load_model(folder), control, 0.005)
+
+
+def test_gpt_oss_in_mxfp4_on_two_ranks(tmp_path):
+    """The experts have three blocks of 32, so the second rank holds one and some padding."""
+    export = gpt_oss_export(tmp_path, wide_rows=True, num_key_value_heads=2)
+    folder = export.save(tmp_path)
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "tensor_parallel_size": 2}
+    engine = LLM(str(folder), **options, **ENGINE)
+    try:
+        for weights in engine.collective_rpc("our_weights"):
+            assert list(weights.values()) == [[[4, 64, 64], "16bit"]] * 2
+        assert engine.collective_rpc("count_loaded_codes") == [0, 0]
+        answers = generate(engine)
+    finally:
+        engine.llm_engine.engine_core.shutdown()
+    control = fp4.load_model(folder)
+    control.model.layers[1].mlp.experts.activation = "silu"
+    assert_matches(answers, fp4.load_model(folder), control, 0.02)
 
 
 def save_mixed_export(folder):

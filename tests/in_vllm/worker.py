@@ -32,7 +32,11 @@ def attention(*, query, key_cache, value_cache, output, query_start_loc, seq_len
         )
         scores = torch.einsum("qhd,khd->hqk", query[first:end].float(), keys) * rest["scale"]
         scores.masked_fill_(positions > positions[length - (end - first) :, None], -torch.inf)
-        output[first:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        if (sinks := rest.get("s_aux")) is not None:
+            scores = torch.cat(
+                [scores, sinks.float()[:, None, None].expand(-1, end - first, 1)], -1
+            )
+        output[first:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
 
 
 torch.ops._C.init_cpu_memory_env = lambda *_: None
