@@ -121,6 +121,13 @@ def tiny_t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
+def tiny_gpt2():
+    torch.manual_seed(0)
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 32, "initializer_range": 0.1}
+    config = transformers.GPT2Config(vocab_size=128, bos_token_id=0, eos_token_id=0, **sizes)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
 def tiny_whisper():
     torch.manual_seed(0)
     sizes = {"d_model": 32, "num_mel_bins": 16, "max_source_positions": 12, "vocab_size": 128}
