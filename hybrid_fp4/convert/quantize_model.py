@@ -15,10 +15,11 @@ from hybrid_fp4.convert.ignore import HEAD, Ignore
 from hybrid_fp4.core.errors import describe, require_bool
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.hf import experts
+from hybrid_fp4.hf.diffusion import methods as diffusers_methods
 from hybrid_fp4.nn import Experts, GatedMLP, Linear
 from hybrid_fp4.nn.attributes import check_mode
 from hybrid_fp4.replace import gated_mlp, install, readable, weight_reads
-from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome
+from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome, weight_matrix
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -158,6 +159,7 @@ def _check_mlps_can_switch(
 
 
 def _prepare_for_saving(model: torch.nn.Module) -> None:
+    diffusers_methods.prepare(model)
     if "transformers.modeling_utils" not in sys.modules or not nvfp4_layers(model):
         return
     from hybrid_fp4.hf import quantizer, save
@@ -207,7 +209,7 @@ def convert(
                 zip(keys, shared_scales.quantize_together(given, method, is_fused), strict=True)
             )
         return [(name, experts.build(module, layout, weights, {}, is_fused=is_fused, **options))]
-    given = [(modules[name].weight.detach(), importance.get(f"{name}.weight")) for name in group]
+    given = [(weight_matrix(modules[name]), importance.get(f"{name}.weight")) for name in group]
     return [
         (name, readable.linear_for(modules[name], weight, is_read, **options))
         for name, weight in zip(group, shared_scales.quantize_together(given, method), strict=True)

@@ -34,6 +34,21 @@ def set_ties(model: Any, ties: Mapping[str, str]) -> None:
     model._tied_weights_keys = dict(ties)
 
 
+def empty_model(model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """Builds a model on the meta device, as `from_pretrained` does before it loads."""
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        return model_class._from_config(config, dtype=dtype, **options)
+
+
+def initialize_again(model: Any) -> None:
+    """Runs the model's initializers, which also compute the buffers that no file holds."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
 def fp32_globs(model: Any, dtype: torch.dtype) -> Collection[str]:
     """Patterns for the tensors that stay in fp32 when the model is loaded in `dtype`."""
     return model._get_dtype_plan(dtype)
@@ -53,19 +68,8 @@ def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
 
 
-def empty_model(model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> Any:
-    """Builds a model on the meta device, as `from_pretrained` does before it loads."""
-    from transformers.initialization import meta_device_safe_creation_ops
-
-    with torch.device("meta"), meta_device_safe_creation_ops():
-        return model_class._from_config(config, dtype=dtype, **options)
-
-
-def initialize_again(model: Any) -> None:
-    """Runs the model's initializers, which also compute the buffers that no file holds."""
-    for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)
-    model.initialize_weights()
+def mark_unquantized(config: Any) -> None:
+    vars(config).pop("_is_quantized", None)
 
 
 def has_adapter(model: Any) -> bool:
@@ -128,6 +132,11 @@ def saving_rules(model: Any) -> list[Any]:
 
 def set_saving_rules(model: Any, rules: list[Any]) -> None:
     model._weight_conversions = rules
+
+
+def forget_loading_rules(model: Any) -> None:
+    """A save then undoes the usual rules, and not only those that the quantized load used."""
+    vars(model).pop("_weight_conversions", None)
 
 
 def renamed(key: str, renamings: Sequence[Any], prefix: str | None = None, keys: Any = None) -> str:
