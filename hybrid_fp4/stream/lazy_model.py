@@ -148,8 +148,9 @@ class LazyModel:
 def _build(config: Any, weights: Weights) -> Any:
     """Gives each tensor the type that `from_pretrained` would."""
     model_class, config = model_config.model_class(config, weights.keys)
+    options = model_config.constructor_options(model_class, weights.keys)
     try:
-        model = private.empty_model(model_class, config, weights.dtype)
+        model = private.empty_model(model_class, config, weights.dtype, **options)
     except Exception as error:  # A bad value in a config fails wherever it is first used.
         raise ValueError(
             f"transformers cannot build {model_class.__name__} from config.json: {error!r}"

@@ -42,9 +42,13 @@ class Source:
         self.folder = self._locate()
         if (self.folder / "adapter_config.json").exists():
             raise UnsupportedError(f"{name} holds an adapter. Merge it into its model first.")
-        if not (self.folder / CONFIG).is_file():
+        is_pipeline = (self.folder / "model_index.json").exists()
+        if not is_pipeline and not (self.folder / CONFIG).is_file():
             raise FileNotFoundError(f"{name} has no {CONFIG}, so it is no transformers model")
-        content = files.read_json(self.folder / CONFIG)
+        if is_pipeline or "_class_name" in (content := files.read_json(self.folder / CONFIG)):
+            raise UnsupportedError(
+                f"{name} is a diffusers model. Load it, and call hybrid_fp4.quantize_model."
+            )
         side_file = self.folder / quant_config.SIDE_FILE
         self._quantization = quant_config.find_settings(
             content, files.read_json(side_file) if side_file.exists() else {}

@@ -70,6 +70,7 @@ def test_bad_arguments(refused, arguments, words):
         ("text.txt", b" \r\n", "is empty"),
         ("source/config.json", b"{", "not valid JSON"),
         ("source/config.json", b'{"model_type": "ours"}', "own code is never run"),
+        ("source/model_index.json", b"{}", "a diffusers model"),
         ("source/adapter_config.json", b"{}", "Merge it"),
         ("source/model.safetensors", b"version https://git-lfs", "Git LFS pointer"),
     ],

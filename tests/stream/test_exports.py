@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     on_cpu,
     quiet,
     tiny_model,
+    tiny_t5,
     tiny_tokenizer,
 )
 from tests.support.helpers import bits, relative_error
@@ -100,8 +101,8 @@ def test_each_way_to_store_a_model(tmp_path, kind):
 
 def test_a_tower_stays_in_floats_and_transposed_experts_are_read(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    words = tiny_model("qwen3_moe").config.to_dict() | {"model_type": "qwen3_vl_moe_text"}
-    del words["dtype"]
+    words = tiny_model("qwen3_moe", moe_intermediate_size=16).config.to_dict()
+    del words["dtype"], words["model_type"]
     config = transformers.Qwen3VLMoeConfig(
         text_config=words, vision_config=sizes | {"depth": 1, "deepstack_visual_indexes": []}
     )
@@ -116,6 +117,24 @@ def test_a_tower_stays_in_floats_and_transposed_experts_are_read(tmp_path):
     options = {"method": "mse", "activations": "fp4", "calibration": [BATCH]}
     fp4.quantize_model(model, ignore=["visual", "lm_head"], **options)
     assert_same_logits(on_cpu(out, activations="fp4"), model)
+
+
+@pytest.mark.parametrize("kind", ["t5", "bert", "gpt2"])
+def test_other_classes_of_model(tmp_path, kind):
+    source, inputs = saved_source(tmp_path / "source", "gpt2"), {"input_ids": BATCH}
+    if kind == "t5":
+        model, inputs["decoder_input_ids"] = tiny_t5(), BATCH
+    elif kind == "bert":
+        sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+        config = transformers.BertConfig(vocab_size=128, hidden_size=32, **sizes)
+        model = transformers.BertModel(config, add_pooling_layer=False).eval()
+    else:
+        model = tiny_model(kind)
+    model.save_pretrained(source)
+    out = quantized(source, tmp_path / "out", *w4a4_flags(source))
+    fp4.quantize_model(model, method="mse", activations="fp4", calibration=[inputs])
+    assert nvfp4_layers(model)
+    assert torch.equal(on_cpu(out, activations="fp4")(**inputs)[0], model(**inputs)[0])
 
 
 def test_names_follow_the_source_and_floats_keep_their_bits(source, tmp_path):
