@@ -111,7 +111,7 @@ def record(
     records: dict[str, InputRecord], mask: MaskOfLayer, module: Any, args: Any, kwargs: Any
 ) -> None:
     """A forward pre-hook, once it has been given the layer's records and mask."""
-    x, *others = *args, *kwargs.values()
+    x, *others = list(args) + list(kwargs.values())
     if DOWN in records:
         _record_experts(records, mask(), module, x, others)
     else:

@@ -106,7 +106,8 @@ class ShardWriter:
         """Names the files as transformers does, and returns their size."""
         self._flush()
         size = sum(path.stat().st_size for path in self._keys_by_file)
-        count, weight_map = len(self._keys_by_file), {}
+        count = len(self._keys_by_file)
+        weight_map: dict[str, str] = {}
         for number, (path, keys) in enumerate(self._keys_by_file.items(), 1):
             name = f"model-{number:05}-of-{count:05}.safetensors"
             path.rename(self._folder / (name if count > 1 else files.SINGLE_FILE))

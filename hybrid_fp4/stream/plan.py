@@ -47,8 +47,8 @@ def make_plan(lazy: LazyModel, ignore: Sequence[str]) -> Plan:
         elif _is_in_a_tower(model, name):
             skipped[name] = _TOWER
     for name, names in aliases.items():
-        if reason := _obstacle(lazy, name, names):
-            skipped |= dict.fromkeys(names, reason)
+        if obstacle := _obstacle(lazy, name, names):
+            skipped |= dict.fromkeys(names, obstacle)
     groups = []
     for group in shared_scales.groups_of([*aliases, *skipped.keys() - aliases.keys()]):
         chosen = [name for name in group if name not in skipped]
