@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from hybrid_fp4.replace.layers import is_conv1d, is_linear
+
 BASE_LAYER = "base_layer"
 # The names of the children in which peft's modules hold what they adapt.
 _ADAPTED = (BASE_LAYER, "base_model", "model", "lora_model")
@@ -51,7 +53,7 @@ def is_from_peft(module: torch.nn.Module) -> bool:
 def needs_float_weight(wrapper: Any) -> bool:
     """Whether an adapter reads its base layer's weight, as DoRA does."""
     layer = innermost_wrapper(wrapper).base_layer
-    return type(layer) is not torch.nn.Linear or trial_error(wrapper) is not None
+    return not is_linear(layer) or trial_error(wrapper) is not None
 
 
 def trial_error(wrapper: Any) -> Exception | None:
@@ -99,7 +101,8 @@ class _LayerOfZeros(torch.nn.Linear):
 
     def __init__(self, layer: Any) -> None:
         torch.nn.Module.__init__(self)
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        shape = (layer.nf, layer.nx) if is_conv1d(layer) else (layer.out_features, layer.in_features)
+        self.out_features, self.in_features = shape
         self.bias = layer.bias
         vars(self)["weight"] = HiddenNVFP4Weight(layer.weight, layer.weight.dtype)
 

@@ -13,7 +13,7 @@ from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.hf import experts, other_formats, private
 from hybrid_fp4.nn.projection import FLOATS
 from hybrid_fp4.replace import install
-from hybrid_fp4.replace.layers import is_float_layer
+from hybrid_fp4.replace.layers import is_conv1d, is_float_layer, is_linear
 
 IGNORED = "it is in `ignore`"
 ADAPTER = "it belongs to an adapter"
@@ -34,12 +34,12 @@ def pretrained_models(model: torch.nn.Module, prefix: str = "") -> dict[str, Any
 
 
 def choose(
-    model: torch.nn.Module, ignore: Ignore, reads: dict[str, bool]
+    model: torch.nn.Module, ignore: Ignore, reads: dict[str, bool], has_values: bool = True
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Returns the layers to convert, and the reason to skip each other one.
 
     A layer may have several names, so the first result maps its first name to all of them. `reads`
-    comes from `weight_reads.find`.
+    comes from `weight_reads.find`. Without `has_values`, the weights may be on the meta device.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if name and is_float_layer(module)}
@@ -58,7 +58,7 @@ def choose(
             skipped[name] = IGNORED
         elif adapters.is_in_adapter(model, name):
             skipped[name] = ADAPTER
-        elif obstacle := _obstacle(model, name, reads.get(plain_name, False)):
+        elif obstacle := _obstacle(model, name, _needs_floats(module, plain_name, reads)):
             skipped[name] = obstacle
         elif name in rearranged:
             skipped[name] = "transformers rearranges or renames its weight on saving"
@@ -67,7 +67,7 @@ def choose(
         elif name in in_fp32:
             skipped[name] = "the model keeps it in fp32"
         else:
-            _check_weights(name, module)
+            _check_weights(name, module, has_values)
             names_of.setdefault(id(module), []).append(name)
     advice = "Convert a model of floats, or add the layer to `ignore` if you will not save."
     for name, module in modules.items() if names_of else ():
@@ -107,11 +107,16 @@ def _is_router(model: torch.nn.Module, name: str) -> bool:
     return bool(match and hasattr(model.get_submodule(match["block"]), "experts"))
 
 
+def _needs_floats(module: torch.nn.Module, name: str, reads: dict[str, bool]) -> bool:
+    """Code that reads the weight of a Conv1D expects it transposed, so any read counts."""
+    return name in reads and (reads[name] or is_conv1d(module))
+
+
 def _obstacle(model: torch.nn.Module, name: str, needs_floats: bool) -> str | None:
     """Says why the layer cannot be replaced, if it cannot."""
     module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
     layout = experts.layout_of(module)
-    if type(module) is not torch.nn.Linear and not layout:
+    if not is_linear(module) and not layout:
         return f"no NVFP4 layer matches {type(module).__name__}"
     if needs_floats or isinstance(parent, torch.nn.TransformerEncoderLayer):
         return "its parent reads the weight itself"
@@ -132,13 +137,13 @@ def _obstacle(model: torch.nn.Module, name: str, needs_floats: bool) -> str | No
     return None
 
 
-def _check_weights(name: str, module: torch.nn.Module) -> None:
+def _check_weights(name: str, module: torch.nn.Module, has_values: bool) -> None:
     """Raises for whatever would stop the conversion halfway."""
     for key, weight in experts.weights_of(module).items():
         check_operand(f"{name}.{key}", weight.shape)
         if weight.ndim == 3:
             check_group_count(len(weight))
-    for key, weight in module.named_parameters(name):
+    for key, weight in module.named_parameters(name) if has_values else ():
         if weight.is_meta:
             raise ValueError(f"{key} must hold values, got a tensor on the meta device")
         if weight.numel() and not all(end.isfinite() for end in weight.detach().aminmax()):

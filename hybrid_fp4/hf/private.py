@@ -34,6 +34,21 @@ def set_ties(model: Any, ties: Mapping[str, str]) -> None:
     model._tied_weights_keys = dict(ties)
 
 
+def empty_model(model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    """Builds a model on the meta device, as `from_pretrained` does before it loads."""
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        return model_class._from_config(config, dtype=dtype, **options)
+
+
+def initialize_again(model: Any) -> None:
+    """Runs the model's initializers, which also compute the buffers that no file holds."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
 def fp32_globs(model: Any, dtype: torch.dtype) -> Collection[str]:
     """Patterns for the tensors that stay in fp32 when the model is loaded in `dtype`."""
     return model._get_dtype_plan(dtype)
@@ -51,6 +66,10 @@ def fp32_module_names(module: torch.nn.Module) -> list[str]:
 
 def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
+
+
+def mark_unquantized(config: Any) -> None:
+    vars(config).pop("_is_quantized", None)
 
 
 def has_adapter(model: Any) -> bool:
@@ -85,6 +104,26 @@ def loading_rules(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model)
 
 
+def load_converted(
+    model: Any, state: dict[str, torch.Tensor], more_rules: list[Any], device: torch.device
+) -> None:
+    """Loads some of a checkpoint's tensors into a model, each in the type that it has there."""
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+    from transformers.utils import logging
+
+    rules = [*loading_rules(model), *more_rules]
+    options = LoadStateDictConfig(device_map={"": device}, weight_mapping=rules)
+    # transformers would draw a progress bar for each call.
+    old_hook = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
+    try:
+        outcome, _ = convert_and_load_state_dict_in_model(model, state, options)
+    finally:
+        logging.set_tqdm_hook(old_hook)
+    for name in (*outcome.conversion_errors, *(name for name, *_ in outcome.mismatched_keys)):
+        raise ValueError(f"the checkpoint's tensors for {name} do not fit its config")
+
+
 def saving_rules(model: Any) -> list[Any]:
     """The rules that `save_pretrained` undoes: those that loading used, or else the usual ones."""
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -98,6 +137,11 @@ def saving_rules(model: Any) -> list[Any]:
 
 def set_saving_rules(model: Any, rules: list[Any]) -> None:
     model._weight_conversions = rules
+
+
+def forget_loading_rules(model: Any) -> None:
+    """A save then undoes the usual rules, and not only those that the quantized load used."""
+    vars(model).pop("_weight_conversions", None)
 
 
 def renamed(key: str, renamings: Sequence[Any], prefix: str | None = None, keys: Any = None) -> str:
