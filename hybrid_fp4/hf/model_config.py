@@ -121,7 +121,8 @@ def _cleaned(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _cleaned_value(key: str, value: Any) -> Any:
-    if isinstance(value, dict):
+    # A classifier's labels are data, and may begin with an underscore.
+    if isinstance(value, dict) and key != "label2id":
         return _cleaned(value)
     if not isinstance(value, str):
         return value

@@ -67,6 +67,13 @@ def test_a_saved_model_opens_as_its_class(name, tmp_path):
     assert torch.equal(loaded(**inputs)[0], model(**inputs)[0])
 
 
+def test_a_classifier_keeps_its_labels(tmp_path):
+    model = fp4.quantize_model(bert("BertForTokenClassification"))
+    model.config.id2label, model.config.label2id = {0: "_", 1: "NOUN"}, {"_": 0, "NOUN": 1}
+    config = reloaded(model, tmp_path).config
+    assert (config.id2label, config.label2id) == ({0: "_", 1: "NOUN"}, {"_": 0, "NOUN": 1})
+
+
 def test_a_class_that_transformers_lacks_is_named(tmp_path):
     fp4.quantize_model(vit("ViTModel")).save_pretrained(tmp_path)
     export = Export(tmp_path)
