@@ -76,6 +76,9 @@ def test_a_transformer_is_converted_saved_and_opened(build, tmp_path):
     loaded = on_cpu(tmp_path / "pipeline", subfolder="transformer")
     assert type(loaded) is type(model) and nvfp4_layers(loaded).keys() == nvfp4_layers(model).keys()
     assert torch.equal(picture(loaded), wanted)
+    pipeline = pipeline_of(loaded)
+    given = {name: part for name, part in pipeline.components.items() if name != "vae"}
+    assert type(pipeline).from_pretrained(tmp_path / "pipeline", **given).transformer is loaded
 
     loaded.save_pretrained(tmp_path / "again")
     cast = on_cpu(tmp_path / "again", dtype=torch.float16)
