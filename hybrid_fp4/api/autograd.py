@@ -15,6 +15,7 @@ from hybrid_fp4.api.call import Call, ListCall, MoeCall
 from hybrid_fp4.api.op_library import OPTIONS, Parts, define, pack, pack_options, unpack_options
 from hybrid_fp4.api.straight_through import TrackedNVFP4Tensor, needs_gradient
 from hybrid_fp4.api.tracing import is_traced
+from hybrid_fp4.core.private import has_transforms
 from hybrid_fp4.core.tensor import NVFP4Tensor, unchecked
 from hybrid_fp4.core.wrappers import gathered
 
@@ -34,7 +35,7 @@ _RECIPE = f"int[] wanted, int[] counts, bool[] flags, {OPTIONS}"
 
 def track_gemm(result: torch.Tensor, call: Call) -> torch.Tensor:
     """Returns `result`, with a backward pass if an input needs a gradient."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not _may_be_tracked((call.a, call.bias, call.bias2)):
         return result
     fields: list[Any] = list(call[1:])
     wanted, inputs = _inputs_among(fields, _GEMM_INPUTS)
@@ -51,20 +52,16 @@ def track_list(results: list[torch.Tensor], call: ListCall) -> list[torch.Tensor
     if not torch.is_grad_enabled():
         return results
     options, a, b, _, biases = call
-    if not biases and not any(map(_source_is_tracked, a)):
+    if not _may_be_tracked((*a, *biases) if biases else a):
         return results
-    return [
-        track_gemm(
-            result, Call(options, a[index], b[index], None, biases[index] if biases else None)
-        )
-        if _source_is_tracked(a[index]) or (biases and _source_is_tracked(biases[index]))
-        else result
-        for index, result in enumerate(results)
-    ]
+    groups = zip(results, a, b, biases or (None,) * len(a), strict=True)
+    return [track_gemm(y, Call(options, rows, own, None, bias)) for y, rows, own, bias in groups]
 
 
 def track_experts(result: torch.Tensor, call: MoeCall) -> torch.Tensor:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not _may_be_tracked(
+        (call.x, call.weights, call.bias, call.bias2, call.down_bias)
+    ):
         return result
     fields: list[Any] = list(call[1:-2])
     wanted, inputs = _inputs_among(fields, _MOE_INPUTS)
@@ -78,6 +75,14 @@ def refuse_second_derivative() -> None:
     """For a `backward` whose launches autograd cannot see, and would take for constants."""
     if torch.is_grad_enabled():
         raise RuntimeError("NVFP4 GEMMs have no second derivative: leave out create_graph=True")
+
+
+def _may_be_tracked(values: Sequence[Any]) -> bool:
+    """A quick test for inference that runs without `no_grad`."""
+    for value in values:
+        if value is not None and getattr(value, "requires_grad", False):
+            return True
+    return has_transforms()
 
 
 def _source_is_tracked(value: Any) -> bool:
@@ -133,7 +138,7 @@ class _Link(torch.autograd.Function):
         refuse_second_derivative()
         pairs = zip(ctx.saved_tensors, ctx.unsaved, strict=True)
         parts = [other if saved is None else saved for saved, other in pairs]
-        run = _gradients if is_traced(gradient) else _run_gradients
+        run = _gradients if is_traced(gradient, *parts) else _run_gradients
         # If the result is an `out` inside a tracked tensor, what it overwrote has no gradient.
         overwritten = torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None
         return overwritten, None, None, *run(gradient, parts, *ctx.recipe)
@@ -227,7 +232,7 @@ def _save_for_export(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) ->
 def _backward_of_export(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     parts = list(ctx.saved_tensors)
     # torch takes an empty list for one of tensors, and then wants a list of gradients for it.
-    others = ([] if item == [] else None for item in ctx.recipe)
+    others: list[Any] = [[] if item == [] else None for item in ctx.recipe]
     return None, _gradients(gradient, parts, *ctx.recipe), [None] * len(parts), *others
 
 

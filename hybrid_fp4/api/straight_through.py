@@ -22,7 +22,9 @@ class TrackedNVFP4Tensor(NVFP4Tensor):
 
     def to(self, device: torch.device | str | int) -> NVFP4Tensor:
         moved = NVFP4Tensor.to(self, device)
-        return TrackedNVFP4Tensor(*tensors_of(moved), self.source.to(device))
+        return TrackedNVFP4Tensor(
+            moved.data, moved.scales, moved.global_scale, self.source.to(device)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as a plain `NVFP4Tensor`, so that files name only the public class."""

@@ -18,8 +18,9 @@ _modes = torch._C._len_torch_dispatch_stack
 _includes = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _jit_is_tracing = torch._C._is_tracing
-_has_transforms = torch._C._are_functorch_transforms_active
 
+has_transforms = torch._C._are_functorch_transforms_active
+"""Whether this thread is under a `torch.func` transform."""
 increment_version = torch._C._increment_version
 """Tells autograd that tensors were written in place."""
 any_autocast_is_enabled = torch._C._is_any_autocast_enabled
@@ -36,7 +37,7 @@ def ops_are_intercepted() -> bool:
 
     Modes that run before autograd have a stack of their own, which shows as a dispatch key.
     """
-    return _modes() > 0 or _includes(_PRE_DISPATCH) or _jit_is_tracing() or _has_transforms()
+    return _modes() > 0 or _includes(_PRE_DISPATCH) or _jit_is_tracing() or has_transforms()
 
 
 def is_builtin_wrapper(tensor: torch.Tensor) -> bool:

@@ -15,8 +15,15 @@ from hybrid_fp4.nn.projection import Projection, as_parameter
 from hybrid_fp4.nn.state_dict.save_load import StateDictLayer
 
 
-class _PassesForTorchs(torch.nn.Linear):
+# The types that torch declares for `weight` and `bias` are not ours.
+_TorchLinear: Any = torch.nn.Linear
+
+
+class _PassesForTorchs(_TorchLinear):
     """A `torch.nn.Linear` with no float weight to create or to initialize."""
+
+    # Without this mark, transformers would try to draw a weight when the layer joins a new model.
+    _is_hf_initialized = True
 
     def __init__(self) -> None:
         torch.nn.Module.__init__(self)

@@ -102,6 +102,16 @@ print(type(model.model.layers[0].self_attn.q_proj).__module__)"""
     assert run_python("-c", script) == "torch.nn.modules.linear\n"
 
 
+def test_transformers_does_not_initialize_the_layers_as_it_would_torchs():
+    model = llama()
+    before = logits(model)
+    for layer in nvfp4_layers(model).values():
+        assert isinstance(layer, torch.nn.Linear)
+        layer.reset_parameters()
+    model.init_weights()
+    assert torch.equal(logits(model), before)
+
+
 def test_layers_that_were_built_by_hand():
     model = torch.nn.Sequential(random_mlp("fp4", "cpu"), torch.nn.LayerNorm(HIDDEN)).bfloat16()
     model, x = trained(model, all_linear()), torch.randn(5, HIDDEN).bfloat16()

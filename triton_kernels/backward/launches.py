@@ -42,14 +42,14 @@ def experts_input_gradient(m: int, n: int, k: int, count: int, name: str) -> Lau
 def apply_gate(count: int, epilogue: Epilogue, in_format: str) -> Launch:
     """Takes the addresses of gate, up and the result as its words."""
     spec = gate.GateSpec(epilogue, in_format, in_format, 1 if count % 8 else 8)
-    call = (count, *map(Word, range(3)))
+    call: Call = (count, *map(Word, range(3)))
     return Launch(gate.apply_gate, ceil_div(count, gate.BLOCK.value), call, spec, warps=8)
 
 
 def gate_gradients(count: int, epilogue: Epilogue, in_format: str, gradient_format: str) -> Launch:
     """Takes the addresses of gate, up, the result's gradient, and those of gate and of up."""
     spec = gate.GateSpec(epilogue, in_format, gradient_format, 1 if count % 8 else 8)
-    call = (count, *map(Word, range(5)))
+    call: Call = (count, *map(Word, range(5)))
     return Launch(gate.gate_gradients, ceil_div(count, gate.BLOCK.value), call, spec, warps=8)
 
 
