@@ -101,7 +101,9 @@ class _LayerOfZeros(torch.nn.Linear):
 
     def __init__(self, layer: Any) -> None:
         torch.nn.Module.__init__(self)
-        shape = (layer.nf, layer.nx) if is_conv1d(layer) else (layer.out_features, layer.in_features)
+        shape = (
+            (layer.nf, layer.nx) if is_conv1d(layer) else (layer.out_features, layer.in_features)
+        )
         self.out_features, self.in_features = shape
         self.bias = layer.bias
         vars(self)["weight"] = HiddenNVFP4Weight(layer.weight, layer.weight.dtype)
