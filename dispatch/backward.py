@@ -11,7 +11,7 @@ from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES, FLOAT_NAMES
 from hybrid_fp4.core.launch_args import call_words
-from hybrid_fp4.core.operands import Operands, dense
+from hybrid_fp4.core.operands import Operands, dense, is_dense
 from hybrid_fp4.core.reference import backward as reference
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of, unchecked
@@ -33,7 +33,8 @@ def input_gradient(
     out = gradient.new_empty((*gradient.shape[:-1], 2 * half_k))
     if not out.numel() or not gradient.numel():
         return out.zero_()
-    weights = unchecked(dense(weights.data), dense(weights.scales), weights.global_scale)
+    if not (is_dense(weights.data) and is_dense(weights.scales)):
+        weights = unchecked(dense(weights.data), dense(weights.scales), weights.global_scale)
     if offsets is not None:
         _multiply_by_experts(gradient, weights, offsets, out, backend)
     elif stack:

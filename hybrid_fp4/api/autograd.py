@@ -1,7 +1,7 @@
 """Gives the result of a GEMM or of an MoE layer its backward pass.
 
-The forward pass is the same with and without gradients. Its result is linked to the inputs
-afterwards, so inference pays nothing, and training sees the bits that inference will.
+The forward pass is the same with and without gradients, so training sees the bits that inference
+will. In all but the commonest case, its result is linked to the inputs afterwards.
 """
 
 import itertools
@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api import backward, moe_backward, op_library
-from hybrid_fp4.api.call import Call, ListCall, MoeCall
+from hybrid_fp4.api import backward, eager, moe_backward, op_library
+from hybrid_fp4.api.call import Call, ListCall, MoeCall, Options
 from hybrid_fp4.api.op_library import OPTIONS, Parts, define, pack, pack_options, unpack_options
 from hybrid_fp4.api.straight_through import TrackedNVFP4Tensor, needs_gradient
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.private import has_transforms
 from hybrid_fp4.core.tensor import NVFP4Tensor, unchecked
 from hybrid_fp4.core.wrappers import gathered
+from hybrid_fp4.dispatch.backward import input_gradient
 
 _GEMM_FIELDS, _MOE_FIELDS = Call._fields[1:], MoeCall._fields[1:-2]
 _A, _B = map(_GEMM_FIELDS.index, ("a", "b"))
@@ -31,6 +32,22 @@ Recipe = tuple[Any, ...]
 `flags` are the last two fields of a `MoeCall`, and empty for a GEMM.
 """
 _RECIPE = f"int[] wanted, int[] counts, bool[] flags, {OPTIONS}"
+
+
+def gemm(call: Call) -> torch.Tensor:
+    """Runs a plain GEMM on real tensors, with a backward pass if an input needs a gradient."""
+    options, a, b, out, bias = call[:5]
+    if (
+        type(a) is torch.Tensor
+        and a.requires_grad
+        and out is None
+        and options.activation is None
+        and not getattr(bias, "requires_grad", False)
+        and torch.is_grad_enabled()
+        and _can_be_saved(b)
+    ):
+        return _LinearFunction.apply(a, call)
+    return track_gemm(eager.gemm(call), call)
 
 
 def track_gemm(result: torch.Tensor, call: Call) -> torch.Tensor:
@@ -77,6 +94,14 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("NVFP4 GEMMs have no second derivative: leave out create_graph=True")
 
 
+def _can_be_saved(weights: Any) -> bool:
+    return isinstance(weights, NVFP4Tensor) and not (
+        weights.data.is_inference()
+        or weights.scales.is_inference()
+        or weights.global_scale.is_inference()
+    )
+
+
 def _may_be_tracked(values: Sequence[Any]) -> bool:
     """A quick test for inference that runs without `no_grad`."""
     for value in values:
@@ -102,6 +127,14 @@ def _inputs_among(
     ]
 
 
+def _recipe(
+    fields: Sequence[Any], wanted: list[int], flags: list[bool], options: tuple[Any, ...]
+) -> tuple[Parts, Recipe]:
+    packed = [pack(field) for field in fields]
+    parts = [part for own in packed for part in own]
+    return parts, (wanted, [len(own) for own in packed], flags, *options)
+
+
 def _link(
     result: torch.Tensor,
     inputs: list[torch.Tensor],
@@ -110,9 +143,7 @@ def _link(
     flags: list[bool],
     options: tuple[Any, ...],
 ) -> torch.Tensor:
-    packed = [pack(field) for field in fields]
-    recipe = (wanted, [len(own) for own in packed], flags, *options)
-    parts = [part for own in packed for part in own]
+    parts, recipe = _recipe(fields, wanted, flags, options)
     if not is_traced(result, *inputs):
         return _Link.apply(result, recipe, parts, *inputs)
     if torch.compiler.is_exporting():
@@ -120,6 +151,31 @@ def _link(
     # Dynamo refuses a tensor that is given twice, as one bias or weight for gate and up would be.
     distinct = [tensor.view_as(tensor) for tensor in (*inputs, *parts)]
     return _TracedLink.apply(result, _Opaque(recipe), *distinct)
+
+
+class _LinearFunction(torch.autograd.Function):
+    """The GEMM under an adapter, where only `a` gets a gradient. It needs no recipe.
+
+    The host bounds an eager training step, and this costs it far less than `_Link` does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: torch.Tensor, call: Call) -> torch.Tensor:
+        b = call.b
+        ctx.save_for_backward(b.data, b.scales, b.global_scale)
+        ctx.dtype, ctx.backend = a.dtype, call.options.backend
+        return eager.gemm(call)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        refuse_second_derivative()
+        weights = unchecked(*ctx.saved_tensors)
+        if gradient.dtype is ctx.dtype and not is_traced(gradient):
+            return input_gradient(gradient, weights, None, ctx.backend), None
+        options = pack_options(Options(None, None, False, ctx.backend), ctx.dtype)
+        fields = [weights if index == _B else None for index in range(len(_GEMM_FIELDS))]
+        parts, recipe = _recipe(fields, [_A], [], options)
+        return *_gradients(gradient, parts, *recipe), None
 
 
 class _Link(torch.autograd.Function):

@@ -54,7 +54,7 @@ def gemm(
         return custom_ops.gemm(call)
     if bias is None and not getattr(a, "requires_grad", False):
         return eager.gemm(call)
-    return autograd.track_gemm(eager.gemm(call), call)
+    return autograd.gemm(call)
 
 
 def dual_gemm(

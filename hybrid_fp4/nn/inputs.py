@@ -16,9 +16,10 @@ def as_autocast_asks(x: torch.Tensor) -> torch.Tensor:
     """Casts a layer's input to autocast's type, if autocast is on for its device."""
     # torch raises if it is asked about autocast on the meta device.
     if private.any_autocast_is_enabled() and not x.is_meta:
-        kind = x.device.type
+        kind = "cuda" if x.is_cuda else x.device.type
         if torch.is_autocast_enabled(kind):
-            return x.to(torch.get_autocast_dtype(kind))
+            dtype = torch.get_autocast_dtype(kind)
+            return x if x.dtype is dtype else x.to(dtype)
     return x
 
 
