@@ -13,6 +13,7 @@ MOST_WARPS = 16
 _RUN_ROWS = 8
 _LONG_K = 12288  # Over all of a token's picks.
 _REGISTERS_PER_SM = 65536
+_MOST_REGISTERS = _REGISTERS_PER_SM // (MOST_WARPS * 32)
 _REGISTERS = {(2, 1): 64, (2, 2): 64, (4, 1): 80, (4, 2): 96, (8, 1): 112}
 """With bf16 tokens, by the runs of all matrices and the depth."""
 _SPARE_REGISTERS = {"bf16": 0, "fp16": 8, "fp4": 24}
@@ -31,8 +32,10 @@ class TileConfig(NamedTuple):
 
     def registers(self, layer: MoeProblem, half: Problem) -> int:
         """Left alone, ptxas would take so many that the two halves could not share an SM."""
+        if half is layer.gate_up and not half.dual:
+            return _MOST_REGISTERS  # With no gate, ptxas spills at many of the lower limits.
         spare = _SPARE_REGISTERS[half.a_format] + 16 * (layer.gate_up.epilogue.out_format == "fp32")
-        return min(_REGISTERS[self.runs * (1 + half.dual), self.depth] + spare, 128)
+        return min(_REGISTERS[self.runs * (1 + half.dual), self.depth] + spare, _MOST_REGISTERS)
 
 
 def token_bytes(picks: int, k: int) -> int:
