@@ -85,6 +85,10 @@ def time_step(model: Any, tokens: int) -> Step:
     device = model.device
     ids = torch.randint(model.config.vocab_size, (1, tokens), device=device)
     model = peft.get_peft_model(model, peft.LoraConfig(r=_RANK, target_modules="all-linear"))
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            # Over NF4 and NVFP4, LoRA already skips a cast that autocast undoes. bf16 must be told.
+            layer.cast_input_dtype_enabled = False
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
     on_gpu, seconds, losses = device.type == "cuda", [], []

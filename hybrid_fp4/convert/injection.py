@@ -25,6 +25,7 @@ Module = torch.nn.Module
 
 # What adapters call an expert's matrices. The last three are Mixtral's names.
 _EXPERT_MATRICES = (*PROJECTIONS, GATE_UP, "w1", "w2", "w3")
+_DEVICE_MARKER = "_nvfp4_device_marker"
 _KEEP_IN_FLOATS = "or keep the layer in floats with `ignore` of quantize_model"
 
 
@@ -46,7 +47,7 @@ def inject(
         with _undone_on_error(model):
             _check_targets(config, model, layers)
             _settle_float_types(model, linear)
-            with _weights_hidden(model, linear, config):
+            with _weights_hidden(model, linear, config), _with_a_parameter(model):
                 result = original(tuner, model, adapter_name, *args, **kw)
             _check_outcome(config, model, set(layers.values()))
     except UnsupportedError:
@@ -175,6 +176,20 @@ def _weights_hidden(model: Module, layers: set[Linear], config: Any) -> Iterator
         for module in (*layers, *model.modules()):
             if type(module) in hiding.values():
                 module.__class__ = type(module).__bases__[0]
+
+
+@contextlib.contextmanager
+def _with_a_parameter(model: Module) -> Iterator[None]:
+    """peft finds the device from the first parameter, and NVFP4 layers without biases have none."""
+    if next(model.parameters(), None) is not None:
+        yield
+        return
+    empty = torch.empty(0, device=next(model.buffers()).device)
+    model.register_parameter(_DEVICE_MARKER, torch.nn.Parameter(empty, requires_grad=False))
+    try:
+        yield
+    finally:
+        delattr(model, _DEVICE_MARKER)
 
 
 @contextlib.contextmanager

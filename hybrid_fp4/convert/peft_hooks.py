@@ -13,6 +13,7 @@ import torch
 
 from hybrid_fp4.convert import adapters, injection, merging
 from hybrid_fp4.nn import Linear
+from hybrid_fp4.nn.inputs import autocast_dtype
 from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome
 
 Module = torch.nn.Module
@@ -26,27 +27,41 @@ def _notice_child(parent: Any, name: str, child: Any) -> None:
     if not adapters.is_from_peft(parent) or not nvfp4_layers(child):
         return
     _wrap_tuner()
-    for method in ("merge", "unmerge") if name == adapters.BASE_LAYER else ():
-        if hasattr(type(parent), method):
-            vars(parent)[method] = _Method(parent, method)
+    if name != adapters.BASE_LAYER:
+        return
+    for method in (merging.merge, merging.unmerge):
+        if hasattr(type(parent), method.__name__):
+            vars(parent)[method.__name__] = _Method(parent, method)
+    if isinstance(child, Linear) and type(parent).__module__ == "peft.tuners.lora.layer":
+        vars(parent)["_cast_input_dtype"] = _Method(parent, _cast_unless_autocast)
+
+
+def _cast_unless_autocast(wrapper: Any, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """LoRA casts its input to fp32, and autocast would cast it straight back to the same bits.
+
+    peft itself leaves out those two passes over the input only for bitsandbytes' layers.
+    """
+    if dtype is torch.float32 and x.dtype is autocast_dtype(x):
+        return x
+    return type(wrapper)._cast_input_dtype(wrapper, x, dtype)
 
 
 class _Method:
-    """A function of `merging`, as a method of one adapter layer. It follows copies and pickles.
+    """A function as a method of one adapter layer. It follows copies and pickles.
 
     Its reference is weak, since a cycle would keep a deleted model in GPU memory.
     """
 
-    def __init__(self, wrapper: Module, name: str) -> None:
-        self._wrapper, self._name = weakref.ref(wrapper), name
+    def __init__(self, wrapper: Module, function: Callable[..., Any]) -> None:
+        self._wrapper, self._function = weakref.ref(wrapper), function
         # Unpickling calls no hook.
         _wrap_tuner()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        getattr(merging, self._name)(self._wrapper(), *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._wrapper(), *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self._wrapper(), self._name)
+        return _Method, (self._wrapper(), self._function)
 
 
 @functools.cache

@@ -12,15 +12,20 @@ from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn.projection import FLOATS, Projection
 
 
-def as_autocast_asks(x: torch.Tensor) -> torch.Tensor:
-    """Casts a layer's input to autocast's type, if autocast is on for its device."""
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """None if autocast is off for the device of `x`."""
     # torch raises if it is asked about autocast on the meta device.
     if private.any_autocast_is_enabled() and not x.is_meta:
         kind = "cuda" if x.is_cuda else x.device.type
         if torch.is_autocast_enabled(kind):
-            dtype = torch.get_autocast_dtype(kind)
-            return x if x.dtype is dtype else x.to(dtype)
-    return x
+            return torch.get_autocast_dtype(kind)
+    return None
+
+
+def as_autocast_asks(x: torch.Tensor) -> torch.Tensor:
+    """Casts a layer's input to autocast's type, if autocast is on for its device."""
+    dtype = autocast_dtype(x)
+    return x if dtype is None or dtype is x.dtype else x.to(dtype)
 
 
 def operand(x: torch.Tensor, mode: str, *projections: Projection) -> NVFP4Tensor | torch.Tensor:

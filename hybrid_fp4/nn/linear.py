@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -14,8 +14,11 @@ from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, oper
 from hybrid_fp4.nn.projection import Projection, as_parameter
 from hybrid_fp4.nn.state_dict.save_load import StateDictLayer
 
-# The types that torch declares for `weight` and `bias` are not ours.
-_TorchLinear: Any = torch.nn.Linear
+if TYPE_CHECKING:
+    # The types that torch declares for `weight` and `bias` are not ours.
+    from torch.nn import Module as _TorchLinear
+else:
+    from torch.nn import Linear as _TorchLinear
 
 
 class _PassesForTorchs(_TorchLinear):

@@ -59,6 +59,31 @@ def test_adapters_get_the_gradients_of_the_dequantized_model(config, device):
     assert {type(layer) for layer in nvfp4_layers(model).values()} == {fp4.nn.Linear}
 
 
+def test_under_autocast_lora_takes_its_input_uncast_and_gives_the_same_bits(device):
+    model, seen, found = trained(llama(device).bfloat16(), all_linear()), [], []
+    layers = [layer for layer in model.modules() if isinstance(layer, peft.tuners.lora.Linear)]
+    layers[0].lora_A.default.register_forward_pre_hook(lambda _, x: seen.append(x[0].dtype))
+    for _ in range(2):
+        model.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = model(TOKENS.to(device), labels=TOKENS.to(device)).loss
+        found.append((loss, *torch.autograd.grad(loss, list(layers[-1].lora_A.parameters()))))
+        for layer in layers:
+            vars(layer).pop("_cast_input_dtype", None)
+    assert seen == [torch.bfloat16, torch.float32]
+    assert all(map(torch.equal, *found))
+
+
+def test_a_model_with_no_parameters_takes_an_adapter_and_compiles_whole():
+    mlp = torch.nn.Sequential(random_mlp("16bit", "cpu"))
+    model, x = trained(mlp, all_linear()), torch.randn(3, HIDDEN).bfloat16().requires_grad_()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        results = compiled(x), model(x)
+    actual, wanted = (torch.autograd.grad(y.sum(), x)[0] for y in results)
+    assert relative_error(*results) < 0.02 and relative_error(actual, wanted) < 0.02
+
+
 def test_a_saved_adapter_loads_by_both_routes(tmp_path):
     model = trained(on_cpu(DATA / "modelopt"), peft.LoraConfig(r=4, target_modules=["q_proj"]))
     model.save_pretrained(tmp_path)
