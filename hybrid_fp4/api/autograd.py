@@ -12,6 +12,7 @@ import torch
 
 from hybrid_fp4.api import backward, eager, moe_backward, op_library
 from hybrid_fp4.api.call import Call, ListCall, MoeCall, Options
+from hybrid_fp4.api.derivatives import as_last_derivatives, refuse_second_derivative
 from hybrid_fp4.api.op_library import OPTIONS, Parts, define, pack, pack_options, unpack_options
 from hybrid_fp4.api.straight_through import TrackedNVFP4Tensor, needs_gradient
 from hybrid_fp4.api.tracing import is_traced
@@ -86,12 +87,6 @@ def track_experts(result: torch.Tensor, call: MoeCall) -> torch.Tensor:
         return result
     options = pack_options(call.options, result.dtype)
     return _link(result, inputs, fields, wanted, [call.quantizes, call.weights_on_input], options)
-
-
-def refuse_second_derivative() -> None:
-    """For a `backward` whose launches autograd cannot see, and would take for constants."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("NVFP4 GEMMs have no second derivative: leave out create_graph=True")
 
 
 def _can_be_saved(weights: Any) -> bool:
@@ -219,12 +214,17 @@ class _TracedLink(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
         ctx.recipe = inputs[1].recipe
-        ctx.save_for_backward(*inputs[2 + len(ctx.recipe[0]) :])
+        wanted, counts = ctx.recipe[:2]
+        # A GEMM that keeps no `a` is linear, so its gradients depend on none of its inputs.
+        ctx.sources = len(wanted) if counts[_A] else 0
+        ctx.save_for_backward(*inputs[2 + len(wanted) - ctx.sources :])
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        parts = list(ctx.saved_tensors)
-        return None, None, *_gradients(gradient, parts, *ctx.recipe), *[None] * len(parts)
+        saved = ctx.saved_tensors
+        sources, parts = saved[: ctx.sources], list(saved[ctx.sources :])
+        found = _gradients(gradient.detach(), parts, *ctx.recipe)
+        return None, None, *as_last_derivatives(found, gradient, *sources), *[None] * len(parts)
 
 
 def _fields_of(parts: Parts, counts: Sequence[int]) -> list[Parts]:
@@ -286,6 +286,7 @@ def _save_for_export(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) ->
 
 
 def _backward_of_export(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    refuse_second_derivative()
     parts = list(ctx.saved_tensors)
     # torch takes an empty list for one of tensors, and then wants a list of gradients for it.
     others: list[Any] = [[] if item == [] else None for item in ctx.recipe]

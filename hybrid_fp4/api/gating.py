@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api.autograd import refuse_second_derivative
+from hybrid_fp4.api.derivatives import refuse_second_derivative
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation, Epilogue
 from hybrid_fp4.core.formats import FLOAT_NAMES

@@ -168,6 +168,22 @@ def test_what_would_give_a_wrong_gradient_raises():
         result.sum().backward()
 
 
+@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize("prepare", [torch.clone, fp4.quantize], ids=["16bit", "fp4"])
+def test_a_derivative_that_is_missing_raises_under_torch_func(activation, prepare):
+    a, b = leaf(7, K).detach(), random_weight(N, K)
+
+    def loss(rows):
+        result = fp4.gemm(prepare(rows), b, activation=activation)
+        return (result if activation else result.square()).sum()
+
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.func.grad(lambda rows: torch.func.grad(loss)(rows).sum())(a)
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(torch.vmap(loss), (a[None],), (a[None],))
+    assert torch.equal(torch.func.jacrev(loss)(a), torch.func.grad(loss)(a))
+
+
 def test_weights_that_were_made_in_inference_mode():
     with torch.inference_mode():
         b = random_weight(N, K)
