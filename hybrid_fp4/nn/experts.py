@@ -11,7 +11,7 @@ from hybrid_fp4.api.call import MoeCall, Options
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
-from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
+from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, own_copy
 from hybrid_fp4.nn.attributes import with_current_names
 from hybrid_fp4.nn.inputs import (
     as_autocast_asks,
@@ -179,7 +179,8 @@ class Experts(StateDictLayer):
             if isinstance(value, torch.nn.Parameter) and value.ndim == 1:
                 # One bias for all experts is repeated, since a state holds one for each.
                 validate.check_bias(value, projection.weight, name)
-                value = as_parameter(value.expand(self.num_experts, -1))
+                repeated = own_copy(value.expand(self.num_experts, -1))
+                value = torch.nn.Parameter(repeated, value.requires_grad)
         super()._assign(name, value)
 
     def _check_replacement(self, name: str, value: Any) -> None:

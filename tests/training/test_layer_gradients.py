@@ -80,6 +80,12 @@ def test_experts_with_no_tokens():
     assert not any(own.any() for own in gradients(layer(*(part[:0] for part in inputs)), leaves))
 
 
+def test_one_bias_for_all_experts_still_trains():
+    layer, inputs, _ = trainable("experts", "16bit", "cpu")
+    layer.down_proj_bias = torch.nn.Parameter(torch.randn(HIDDEN))
+    assert_gradients(layer(*inputs), layer_in_float64(layer, *inputs), [layer.down_proj_bias])
+
+
 def test_a_parameter_as_the_input_of_w4a4():
     layer, x = random_linear("fp4", "cpu"), torch.nn.Parameter(torch.randn(7, HIDDEN))
     assert_gradients(layer(x), layer_in_float64(layer, x), [x])

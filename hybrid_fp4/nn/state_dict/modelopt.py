@@ -17,7 +17,7 @@ CODES, BLOCK_SCALES, GLOBAL_SCALE, INPUT_SCALE = PARTS = (
     "input_scale",
 )
 StoredMatrix = Mapping[str, torch.Tensor]
-"""The tensors of scale matrix, by their names in `PARTS`. The input scale may be absent."""
+"""The tensors of one matrix, by their names in `PARTS`. The input scale may be absent."""
 
 
 def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) -> None:
@@ -26,7 +26,7 @@ def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) ->
         require_tensor(name, tensor, (torch.float32, torch.float64, torch.bfloat16, torch.float16))
         if tensor.numel() != 1 and (part == INPUT_SCALE or tensor.shape != (rows, 1)):
             per_row = f" or [{rows}, 1]" if part == GLOBAL_SCALE else ""
-            raise ValueError(f"{name} must be scale number{per_row}, got {describe(tensor)}")
+            raise ValueError(f"{name} must be one number{per_row}, got {describe(tensor)}")
         values = gathered(tensor.detach()).float()
         # `tolist` fails on a wrapper tensor. Both extremes are NaN if any value is.
         for value in map(float, values.aminmax() if values.numel() > 1 else values.flatten()):
@@ -47,9 +47,9 @@ def check_part(part: str, name: str, tensor: torch.Tensor, rows: int, k: int) ->
 def join(
     matrices: Sequence[StoredMatrix], stacked: bool
 ) -> tuple[NVFP4Tensor, torch.Tensor | None]:
-    """Copies checked matrices into scale weight and its input scales.
+    """Copies checked matrices into one weight and its input scales.
 
-    The weight is [E, N, K] if `stacked`. Otherwise there must be scale matrix, and it is [N, K].
+    The weight is [E, N, K] if `stacked`. Otherwise there must be one matrix, and it is [N, K].
     """
 
     def gather(part: str) -> torch.Tensor:
@@ -57,7 +57,7 @@ def join(
         if part in (CODES, BLOCK_SCALES):
             stack = torch.stack([tensor.resolve_neg().view(torch.uint8) for tensor in tensors])
         else:
-            # A global scale is scale number or [rows, 1], and the matrices need not agree on which.
+            # A global scale is one number or [rows, 1], and the matrices need not agree on which.
             scales = [scale.reshape(()) if scale.numel() == 1 else scale for scale in tensors]
             stack = torch.stack([scale.float() for scale in torch.broadcast_tensors(*scales)])
         return stack if stacked else stack[0]

@@ -10,7 +10,7 @@ import torch
 from hybrid_fp4.core.errors import describe
 from hybrid_fp4.core.tensor import own_copy
 from hybrid_fp4.nn.attributes import GuardedModule
-from hybrid_fp4.nn.projection import Projection
+from hybrid_fp4.nn.projection import FLOATS, Projection
 from hybrid_fp4.nn.state_dict import modelopt
 from hybrid_fp4.nn.state_dict.views import has_memory, mirrored
 
@@ -79,6 +79,8 @@ class StateDictLayer(GuardedModule):
                     errors.append(f"{key} is missing")
                 except (TypeError, ValueError) as error:
                     errors.append(str(error))
+                    if part == modelopt.CODES and getattr(state[key], "dtype", None) in FLOATS:
+                        errors[-1] += f": {self._title()} cannot load a weight in floats"
             if not errors and not assign:
                 errors += _graph_errors(projection, starts, state)
         for key, parameter in self._parameters_by_key(prefix).items():
