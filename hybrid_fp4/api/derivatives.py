@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 _NO_SECOND = "NVFP4 GEMMs have no second derivative"
@@ -29,7 +30,11 @@ def as_last_derivatives(
 
 def refuse_tangent(tensor: torch.Tensor) -> None:
     """Raises if forward-mode differentiation follows `tensor`, under any stack of transforms."""
-    _DeadEnd.apply(tensor)
+    # Outside forward mode, `unpack_dual` returns its argument. The test keeps an autograd function
+    # away from `torch.func.functionalize`, which takes none.
+    plain = torch.func.debug_unwrap(tensor)
+    if forward_ad.unpack_dual(plain).primal is not plain:
+        _DeadEnd.apply(tensor)
 
 
 class _DeadEnd(torch.autograd.Function):
