@@ -9,6 +9,8 @@ import torch
 from hybrid_fp4.replace.layers import is_conv1d, is_linear
 
 BASE_LAYER = "base_layer"
+ORIGINAL_MODULE = "original_module"
+"""The child that holds a module of `modules_to_save`, beside the copies that train."""
 # The names of the children in which peft's modules hold what they adapt.
 _ADAPTED = (BASE_LAYER, "base_model", "model", "lora_model")
 _LORA = re.compile(r"(^|_)lora(_|$)", re.IGNORECASE)
@@ -16,7 +18,7 @@ _LORA = re.compile(r"(^|_)lora(_|$)", re.IGNORECASE)
 
 def plain_name(name: str) -> str:
     """Returns the name that the layer had before an adapter wrapped it."""
-    return name.replace(f".{BASE_LAYER}", "")
+    return name.replace(f".{BASE_LAYER}", "").replace(f".{ORIGINAL_MODULE}", "")
 
 
 def wrappers_of(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:

@@ -1,32 +1,28 @@
 """Watches peft add an adapter to a model with NVFP4 layers.
 
-peft skips some targets that it cannot find, and would take a weight's codes for its values. Either
-is an error here, and leaves the model as it was.
+peft would take a weight's codes for its values. That is an error here, and any error leaves the
+model as it was.
 """
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from hybrid_fp4.convert import adapters
+from hybrid_fp4.convert import adapters, targets
+from hybrid_fp4.convert.targets import KEEP_IN_FLOATS
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.hf import private
-from hybrid_fp4.hf.experts import GATE_UP, holds_experts
+from hybrid_fp4.hf.dequantize import dequantize_model
 from hybrid_fp4.nn import Experts, Linear
-from hybrid_fp4.nn.experts import PROJECTIONS
 from hybrid_fp4.nn.sharding import ColumnParallelLinear, RowParallelLinear
-from hybrid_fp4.replace.layers import is_float_layer, nvfp4_layers
+from hybrid_fp4.replace.layers import nvfp4_layers
 
 Module = torch.nn.Module
 
-# What adapters call an expert's matrices. The last three are Mixtral's names.
-_EXPERT_MATRICES = (*PROJECTIONS, GATE_UP, "w1", "w2", "w3")
 _DEVICE_MARKER = "_nvfp4_device_marker"
-_KEEP_IN_FLOATS = "or keep the layer in floats with `ignore` of quantize_model"
 
 
 def inject(
@@ -45,12 +41,13 @@ def inject(
     linear = {layer for layer in layers.values() if isinstance(layer, Linear)}
     try:
         with _undone_on_error(model):
-            _check_targets(config, model, layers)
+            targets.check(config, layers)
             _settle_float_types(model, linear)
             with _weights_hidden(model, linear, config), _with_a_parameter(model):
                 result = original(tuner, model, adapter_name, *args, **kw)
             _check_outcome(config, model, set(layers.values()))
-    except UnsupportedError:
+            targets.spell_out(config, model, layers)
+    except Exception:
         # The refused adapter was listed before this call, in a table that earlier ones share.
         if len(tuner.peft_config) > 1:
             del tuner.peft_config[adapter_name]
@@ -60,49 +57,18 @@ def inject(
     return result
 
 
-def convert_config(original: Callable[..., None], config: Any, model: Module, **kw: Any) -> None:
-    """Stands for peft's rewriting of an MoE model's targets into the names of fused parameters.
+def copy_in_floats(
+    original: Callable[..., None], wrapper: Any, adapter_name: str, *args: Any, **kw: Any
+) -> None:
+    """Stands for the step that copies a module of `modules_to_save`, such as a classifier's head.
 
-    NVFP4 experts have no such parameters, and the rewriting would also take away the linear layers
-    of the same names. So it runs only if there are routers or float experts that need it.
+    A copy of an NVFP4 weight would be frozen too, so the copy is dequantized.
     """
-    modules = dict(model.named_modules())
-    if not any(isinstance(module, Experts) for module in modules.values()) or any(
-        holds_experts(module) or _targets(config, name)
-        for name, module in modules.items()
-        if is_float_layer(module) and not isinstance(module, torch.nn.Linear)
-    ):
-        original(config, model=model, **kw)
-
-
-def _targets(config: Any, name: str) -> bool:
-    from peft.tuners.tuners_utils import check_target_module_exists
-
-    has_targets = getattr(config, "target_modules", None)
-    return bool(has_targets and check_target_module_exists(config, name))
-
-
-def _check_targets(config: Any, model: Module, layers: dict[str, Linear | Experts]) -> None:
-    parameters = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
-    wants_all = str(getattr(config, "target_modules", None)).lower() == "all-linear"
-    for name, layer in layers.items():
-        name = adapters.plain_name(name)
-        own = ["weight"] if isinstance(layer, Linear) else _EXPERT_MATRICES
-        if any(f".{name}.{part}".endswith(parameters) for part in own):
-            raise UnsupportedError(
-                f"target_parameters names a weight of {name}, which is NVFP4 and no parameter. "
-                f"Leave it out, {_KEEP_IN_FLOATS}"
-            )
-        if isinstance(layer, Experts):
-            numbers = ["", *(f".{index}" for index in range(layer.num_experts))]
-            keys = (f"{name}{number}.{part}" for number in numbers for part in _EXPERT_MATRICES)
-            if not wants_all and any(_targets(config, key) for key in (name, *keys)):
-                raise UnsupportedError(
-                    f"target_modules matches {name}, and NVFP4 experts cannot take an adapter. "
-                    f'Use "all-linear" or longer names, {_KEEP_IN_FLOATS}'
-                )
-    if wants_all and any(isinstance(layer, Experts) for layer in layers.values()):
-        warnings.warn('"all-linear" leaves the NVFP4 experts without an adapter', stacklevel=2)
+    original(wrapper, adapter_name, *args, **kw)
+    copies = wrapper.modules_to_save
+    if nvfp4_layers(copies[adapter_name]):
+        floats = dequantize_model(torch.nn.Sequential(copies[adapter_name]))[0]
+        copies[adapter_name] = floats.requires_grad_(adapter_name in wrapper.active_adapters)
 
 
 def _check_outcome(config: Any, model: Module, earlier: set[Linear | Experts]) -> None:
@@ -110,7 +76,7 @@ def _check_outcome(config: Any, model: Module, earlier: set[Linear | Experts]) -
         if layer not in earlier and adapters.is_in_adapter(model, name):
             raise UnsupportedError(
                 f"peft would train a whole copy of a layer as {name}, but an NVFP4 weight is "
-                f"frozen. Give it a LoRA adapter, {_KEEP_IN_FLOATS}"
+                f"frozen. Give it a LoRA adapter, {KEEP_IN_FLOATS}"
             )
         for wrapper in adapters.wrappers_of(model, name):
             if isinstance(layer, (ColumnParallelLinear, RowParallelLinear)):
@@ -130,7 +96,7 @@ def _is_about_a_weight(error: Exception | None) -> bool:
 def _needs_floats(config: Any) -> UnsupportedError:
     return UnsupportedError(
         f"this {type(config).__name__} reads or changes the weight under the adapter, as DoRA and "
-        f"PiSSA do, and that weight is NVFP4. Use plain LoRA, {_KEEP_IN_FLOATS}"
+        f"PiSSA do, and that weight is NVFP4. Use plain LoRA, {KEEP_IN_FLOATS}"
     )
 
 

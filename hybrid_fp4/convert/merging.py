@@ -1,19 +1,23 @@
-"""Merges an adapter into an NVFP4 layer, which turns it into a `torch.nn.Linear`.
+"""Merges an adapter into an NVFP4 layer, which turns it into a float one.
 
 An update is far smaller than a step between two codes, so rounding the sum to NVFP4 again would
 erase most of it. The NVFP4 layer is set aside, and unmerging brings it back bit for bit.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from hybrid_fp4.convert.adapters import BASE_LAYER, innermost_wrapper
+from hybrid_fp4.convert.adapters import BASE_LAYER, innermost_wrapper, plain_name
 from hybrid_fp4.core.errors import UnsupportedError
-from hybrid_fp4.nn import Linear
-from hybrid_fp4.replace import install
+from hybrid_fp4.nn import Experts, GatedMLP, Linear
+from hybrid_fp4.replace import install, originals
+from hybrid_fp4.replace.layers import is_conv1d, nvfp4_layers, record_outcome
 
 _SET_ASIDE = "_nvfp4_layer"
+_MERGED = "an adapter was merged into it"
 
 
 def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -21,11 +25,13 @@ def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     holder = innermost_wrapper(wrapper)
     layer = holder.base_layer
     if not isinstance(layer, Linear):
-        return type(wrapper).merge(wrapper, *args, **kwargs)
+        with _in_the_adapters_order(wrapper, layer):
+            return type(wrapper).merge(wrapper, *args, **kwargs)
     before, floats = list(wrapper.merged_adapters), _in_fp32(layer)
-    install.replace(holder, BASE_LAYER, floats)
+    install.put_back(holder, BASE_LAYER, floats)
     try:
-        type(wrapper).merge(wrapper, *args, **kwargs)
+        with _in_the_adapters_order(wrapper, floats):
+            type(wrapper).merge(wrapper, *args, **kwargs)
     except BaseException:
         wrapper.merged_adapters[:] = before
         raise
@@ -49,7 +55,8 @@ def unmerge(wrapper: Any) -> None:
                 "an adapter that was merged before quantize_model cannot be taken out of the NVFP4 "
                 "weight"
             )
-        return type(wrapper).unmerge(wrapper)
+        with _in_the_adapters_order(wrapper, current):
+            return type(wrapper).unmerge(wrapper)
     # The model may have been moved or cast in the meantime.
     layer.to(current.weight.device).train(current.training)
     if current.weight.dtype != layer.float_type:
@@ -59,9 +66,63 @@ def unmerge(wrapper: Any) -> None:
     del vars(wrapper)[_SET_ASIDE]
 
 
-def _in_fp32(layer: Linear) -> torch.nn.Linear:
-    floats = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    floats.weight = torch.nn.Parameter(layer.current_weight().dequantize(), requires_grad=False)
+def unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands for `merge_and_unload` and `unload`, and updates what the model says of its layers."""
+    converted = [
+        plain_name(name)
+        for name, module in tuner.model.named_modules()
+        if isinstance(module, (Linear, Experts)) or _SET_ASIDE in vars(module)
+    ]
+    model = original(tuner, *args, **kwargs)
+    left = nvfp4_layers(model)
+    merged = [name for name in converted if name not in left]
+    if not merged:
+        return model
+    skipped = getattr(model, "nvfp4_skipped", {}) | dict.fromkeys(merged, _MERGED)
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        from hybrid_fp4.hf import float_model, save
+
+        save.update_config(model, model)
+        if not left:
+            float_model.forget_quantization(model)
+    _restore_mlps(model)
+    record_outcome(model, skipped)
+    return model
+
+
+def _restore_mlps(model: torch.nn.Module) -> None:
+    """Around three float layers, a `GatedMLP` is only slower than the module that it replaced."""
+    for name, module in list(model.named_modules(remove_duplicate=False))[1:]:
+        is_spent = isinstance(module, GatedMLP) and not nvfp4_layers(module)
+        if is_spent and (restored := originals.of(module)) is not None:
+            restored._modules.update(module._modules)
+            install.put_back(model, name, restored)
+
+
+def _in_fp32(layer: Linear) -> torch.nn.Module:
+    """A `Conv1D` comes back as one, since its model would misread a saved weight of [N, K]."""
+    values, original = layer.current_weight().dequantize(), originals.of(layer)
+    with torch.device("meta"):
+        if original is not None and is_conv1d(original):
+            floats = type(original)(layer.out_features, layer.in_features)
+            values = values.T.contiguous()
+        else:
+            floats = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
+    floats.weight = torch.nn.Parameter(values, requires_grad=False)
     if (bias := layer.bias) is not None:
         floats.bias = torch.nn.Parameter(bias.detach().float().clone(), bias.requires_grad)
     return floats
+
+
+@contextlib.contextmanager
+def _in_the_adapters_order(wrapper: Any, layer: Any) -> Iterator[None]:
+    """An adapter takes the weight for [K, N] only if it was put on a `Conv1D` before conversion."""
+    is_turned = getattr(wrapper, "fan_in_fan_out", False)
+    if isinstance(layer, Linear) or is_turned == is_conv1d(layer):
+        yield
+        return
+    layer.weight.data = layer.weight.data.T
+    try:
+        yield
+    finally:
+        layer.weight.data = layer.weight.data.T.contiguous()

@@ -4,25 +4,29 @@ torch calls a hook whenever a module gets a child. That shows when peft takes ho
 NVFP4 layers, or wraps one of them. Only then is peft touched, and other models behave as before.
 """
 
+import contextlib
 import functools
+import importlib
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hybrid_fp4.convert import adapters, injection, merging
+from hybrid_fp4.convert import adapters, injection, merging, targets
+from hybrid_fp4.hf.wrapping import wrap
 from hybrid_fp4.nn import Linear
 from hybrid_fp4.nn.inputs import autocast_dtype
-from hybrid_fp4.replace.layers import nvfp4_layers, record_outcome
+from hybrid_fp4.nn.projection import Projection
+from hybrid_fp4.replace.layers import nvfp4_layers
 
 Module = torch.nn.Module
 
-_MERGED = "an adapter was merged into it"
+_HOLDING_NAMES = (adapters.BASE_LAYER, adapters.ORIGINAL_MODULE, "model")
 
 
 def _notice_child(parent: Any, name: str, child: Any) -> None:
-    if name not in (adapters.BASE_LAYER, "model") or child is None:
+    if name not in _HOLDING_NAMES or child is None:
         return
     if not adapters.is_from_peft(parent) or not nvfp4_layers(child):
         return
@@ -66,33 +70,27 @@ class _Method:
 
 @functools.cache
 def _wrap_tuner() -> None:
+    from peft import PeftMixedModel, PeftModel
     from peft.tuners.tuners_utils import BaseTuner
-    from peft.utils import transformers_weight_conversion as conversion
-
-    from hybrid_fp4.hf.model_methods import wrap
+    from peft.utils import ModulesToSaveWrapper
 
     wrap(BaseTuner, "inject_adapter", injection.inject)
-    wrap(BaseTuner, "merge_and_unload", _merge_and_unload)
-    module: Any = conversion
-    wrap(module, "convert_peft_config_for_transformers", injection.convert_config)
+    wrap(ModulesToSaveWrapper, "update", injection.copy_in_floats)
+    for name in ("merge_and_unload", "unload"):
+        wrap(BaseTuner, name, merging.unload)
+    for kind in (PeftModel, PeftMixedModel):
+        wrap(kind, "get_nb_trainable_parameters", _count_parameters)
+    # A release of peft that lacks this module rewrites no targets.
+    with contextlib.suppress(ModuleNotFoundError):
+        conversion: Any = importlib.import_module("peft.utils.transformers_weight_conversion")
+        wrap(conversion, "convert_peft_config_for_transformers", targets.convert_config)
 
 
-def _merge_and_unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """Brings up to date what the model says of its NVFP4 layers."""
-    wrapped = [
-        adapters.plain_name(name)
-        for name, module in tuner.model.named_modules()
-        if isinstance(vars(module).get("merge"), _Method)
-    ]
-    model = original(tuner, *args, **kwargs)
-    merged = [name for name in wrapped if not isinstance(model.get_submodule(name), Linear)]
-    if merged:
-        record_outcome(model, getattr(model, "nvfp4_skipped", {}) | dict.fromkeys(merged, _MERGED))
-        if getattr(getattr(model, "config", None), "quantization_config", None):
-            from hybrid_fp4.hf import save
-
-            save.update_config(model, model)
-    return model
+def _count_parameters(original: Callable[..., tuple[int, int]], model: Module) -> tuple[int, int]:
+    """peft's total counts no buffers, and NVFP4 weights are buffers."""
+    trainable, total = original(model)
+    projections = (module for module in model.modules() if isinstance(module, Projection))
+    return trainable, total + sum(own.current_weight().shape.numel() for own in projections)
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_notice_child)

@@ -12,7 +12,16 @@ import transformers
 
 import hybrid_fp4 as fp4
 from tests.support.adapters import ADAPTERS, TARGETS, adapted, trained
-from tests.support.checkpoints import ATTENTION, logits, nvfp4_layers, quiet, reloaded, tiny_model
+from tests.support.checkpoints import (
+    ATTENTION,
+    MLP,
+    logits,
+    nvfp4_layers,
+    quiet,
+    reloaded,
+    tiny_gpt2,
+    tiny_model,
+)
 from tests.support.helpers import relative_error
 
 pytestmark = quiet
@@ -63,6 +72,35 @@ def test_a_merged_model_is_saved_and_can_be_quantized_again(tmp_path):
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "floats")
     assert relative_error(logits(plain), logits(model)) < 0.005
     assert torch.equal(*(logits(fp4.quantize_model(own)) for own in (model, plain)))
+
+
+@pytest.mark.filterwarnings("ignore:(fan_in_fan_out|Already following)")
+@pytest.mark.parametrize("quantized_first", [False, True])
+def test_gpt2_gets_its_transposed_layers_back(quantized_first, tmp_path):
+    """The projection is square, so there a wrong order of its weight would raise nothing."""
+    config = peft.LoraConfig(target_modules=["c_attn", "attn.c_proj"], init_lora_weights=False)
+    model = trained(fp4.quantize_model(tiny_gpt2()) if quantized_first else tiny_gpt2(), config)
+    model.add_adapter("other", config)
+    model.base_model.set_adapter(["default", "other"])
+    before = logits(model if quantized_first else fp4.quantize_model(model))
+    model.merge_adapter(["default"])
+    model = model.merge_and_unload(adapter_names=["other"])
+    assert type(model.transformer.h[0].attn.c_proj) is transformers.Conv1D
+    assert relative_error(logits(model), before) < 0.01
+    assert relative_error(logits(reloaded(model, tmp_path)), before) < 0.01
+
+
+@pytest.mark.parametrize("in_two_steps", [False, True])
+def test_a_fully_merged_model_keeps_nothing_of_nvfp4(in_two_steps):
+    model = with_lora("all-linear")
+    codes = [weakref.ref(layer.codes) for layer in nvfp4_layers(model).values()]
+    if in_two_steps:
+        model.merge_adapter()
+    model = model.unload() if in_two_steps else model.merge_and_unload()
+    gc.collect()
+    assert all(alive() is None for alive in codes)
+    assert type(model.get_submodule(MLP)).__name__ == "LlamaMLP"
+    assert model.nvfp4_activations is None and not hasattr(model.config, "quantization_config")
 
 
 def test_unmerging_brings_back_the_nvfp4_layers():

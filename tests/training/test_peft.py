@@ -1,5 +1,7 @@
 """peft and `Trainer` work on NVFP4 models as they are, or say what they cannot do."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -11,12 +13,14 @@ from tests.support.adapters import TARGETS, dequantized, trained
 from tests.support.checkpoints import (
     ATTENTION,
     DATA,
+    MLP,
     TOKENS,
     logits,
     nvfp4_layers,
     on_cpu,
     quiet,
     tiny_model,
+    with_nvfp4_head,
 )
 from tests.support.helpers import relative_error, run_python
 from tests.support.layers import HIDDEN, random_mlp
@@ -157,14 +161,73 @@ def test_all_linear_on_an_moe_model_trains_around_the_experts(tmp_path):
     )
 
 
+def test_experts_that_are_excluded_are_not_refused():
+    config = peft.LoraConfig(target_modules=["up_proj"], exclude_modules=r".*\.mlp\.experts.*")
+    assert len(adapter_gradients(trained(moe(), config))) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.all-linear. leaves")
+def test_all_linear_loads_again_where_dense_layers_have_the_names_of_experts(tmp_path):
+    sizes = {"num_experts": 4, "moe_intermediate_size": 32, "num_dense_layers": 1}
+    layers = {"num_hidden_layers": 5, "layer_types": ["full_attention"] * 5}
+    base = fp4.quantize_model(tiny_model("lfm2_moe", **sizes, **layers))
+    model = trained(copy.deepcopy(base), all_linear())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        all_linear(task_type="SEQ_CLS"),
+        peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2),
+    ],
+    ids=["lora", "prompt"],
+)
+def test_the_nvfp4_head_of_a_classifier_trains_in_floats(config, tmp_path):
+    settings = tiny_model("llama", pad_token_id=0).config
+    base = fp4.quantize_model(transformers.LlamaForSequenceClassification(settings).float())
+    model = trained(copy.deepcopy(base), config)
+    model(TOKENS, labels=torch.tensor([0, 1])).loss.backward()
+    assert model.get_base_model().score.modules_to_save.default.weight.grad.any()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+def test_a_module_to_save_starts_from_the_nvfp4_values_and_stays_after_a_merge(tmp_path):
+    config, base = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"]), llama()
+    assert relative_error(logits(peft.get_peft_model(llama(), config)), logits(base)) < 0.005
+    model = trained(llama(), config)
+    model.save_pretrained(tmp_path)
+    base.load_adapter(tmp_path)
+    merged = model.merge_and_unload()
+    assert f"{MLP}.up_proj" in merged.nvfp4_skipped
+    assert relative_error(logits(merged), logits(base)) < 0.01
+
+
+def test_the_total_of_parameters_counts_nvfp4_weights():
+    models = (peft.get_peft_model(own, all_linear()) for own in (llama(), tiny_model("llama")))
+    assert len({model.get_nb_trainable_parameters() for model in models}) == 1
+
+
+def test_an_adapter_that_brings_a_float_weight_for_an_nvfp4_head(tmp_path):
+    model = trained(tiny_model("llama"), peft.LoraConfig(target_modules=["lm_head"]))
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    with pytest.raises(RuntimeError, match="NVFP4 layer lm_head cannot load a weight in floats"):
+        peft.PeftModel.from_pretrained(with_nvfp4_head(), tmp_path)
+
+
 REFUSED = {
     "dora": (llama, {"use_dora": True, **TARGETS}),
     "pissa": (llama, {"init_lora_weights": "pissa", **TARGETS}),
-    "a trained copy": (llama, {"modules_to_save": ["o_proj"], **TARGETS}),
     "a weight": (llama, {"target_parameters": ["o_proj.weight"], **TARGETS}),
     "fused experts": (moe, {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
     "experts by name": (moe, {"target_modules": ["q_proj", "down_proj"]}),
     "one expert": (moe, {"target_modules": r".*(q_proj|experts\.3\.up_proj)"}),
+    "Mixtral's old names": (
+        lambda: fp4.quantize_model(tiny_model("mixtral", num_local_experts=2)),
+        {"target_modules": ["q_proj", "block_sparse_moe.experts.0.w1"]},
+    ),
 }
 
 
@@ -187,6 +250,13 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(case):
 def test_a_method_that_reads_the_weight_only_when_it_runs_is_refused_at_once():
     with pytest.raises(fp4.UnsupportedError, match="NVFP4"):
         peft.get_peft_model(llama(), peft.HRAConfig(**TARGETS))
+
+
+def test_a_refusal_by_peft_itself_leaves_no_mark_of_an_adapter():
+    model = llama()
+    with pytest.raises(ValueError, match="NVFP4"):
+        model.add_adapter(peft.GloraConfig(**TARGETS))
+    assert not private.has_adapter(model)
 
 
 def test_a_refused_second_adapter_leaves_the_first():
