@@ -292,6 +292,16 @@ def row_slices(begin: int, end: int, k: int) -> list[slice]:
     return [slice(start, min(start + step, end)) for start in range(begin, end, step)]
 
 
+def elementwise_slices(x: torch.Tensor) -> list[slice]:
+    """Cuts the rows of a matrix, or of each in a stack, for a chain of elementwise ops.
+
+    On a CPU the slices are an eighth as large, so that the ops' many temporaries stay in the cache.
+    On a GPU that would only add launches.
+    """
+    *_, rows, k = x.shape
+    return row_slices(0, rows, 8 * k if x.is_cpu else k)
+
+
 def dequantize_rows(matrix: NVFP4Tensor, rows: slice) -> torch.Tensor:
     """Codes times block scales, which is exact in fp32. The global scale is left out."""
     cols = matrix.shape[1] // BLOCK

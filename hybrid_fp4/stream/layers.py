@@ -8,7 +8,7 @@ import torch
 from hybrid_fp4.convert import input_scales
 from hybrid_fp4.convert.calibration import Measured
 from hybrid_fp4.convert.quantize_model import convert
-from hybrid_fp4.core.tensor import NVFP4Tensor, row_slices
+from hybrid_fp4.core.tensor import NVFP4Tensor, elementwise_slices
 from hybrid_fp4.hf import experts
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
 from hybrid_fp4.stream.lazy_model import LazyModel
@@ -79,7 +79,7 @@ def _squares(weight: torch.Tensor, state: State, start: str, columns: torch.Tens
     """Returns the weighted sums of the squared errors, and of the squared weights."""
     codes, scales = state[start + CODES], state[start + BLOCK_SCALES].clone()
     sums = weight.new_zeros(2, weight.shape[1], dtype=torch.float64)
-    for rows in row_slices(0, *weight.shape):
+    for rows in elementwise_slices(weight):
         part = NVFP4Tensor.from_rowmajor(codes[rows], scales[rows], state[start + GLOBAL_SCALE])
         exact = weight[rows].float()
         sums[0] += part.dequantize().sub_(exact).square_().sum(0)

@@ -5,7 +5,7 @@ import torch
 from hybrid_fp4.core.formats import BLOCK, E2M1_MAX, round_to_e2m1
 from hybrid_fp4.core.reference.quantizer import block_scales, finite_amax, global_scale_for
 from hybrid_fp4.core.scale_layout import to_blocked
-from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, row_slices
+from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, elementwise_slices
 
 LARGEST_USUAL_SCALE = 256.0
 """The usual scale of the block that holds the largest value.
@@ -40,7 +40,7 @@ def quantize(
     data = x.new_empty((count, rows, k // 2), dtype=torch.uint8)
     scales = x.new_empty((count, rows, k // BLOCK), dtype=torch.uint8)
     for index in range(count if x.numel() else 0):
-        for part in row_slices(0, rows, k):
+        for part in elementwise_slices(x):
             data[index, part], scales[index, part] = _quantize_rows(
                 stack[index, part], by_row[index, part], weights[index]
             )

@@ -15,7 +15,7 @@ from hybrid_fp4.core.formats import (
     round_to_e2m1,
 )
 from hybrid_fp4.core.scale_layout import to_blocked
-from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, row_slices
+from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, elementwise_slices
 
 
 def quantize(
@@ -30,7 +30,7 @@ def quantize(
     data = x.new_empty((count, rows, k // 2), dtype=torch.uint8)
     scales = x.new_empty((count, rows, k // BLOCK), dtype=torch.uint8)
     for index in range(count if x.numel() else 0):
-        for part in row_slices(0, rows, k):
+        for part in elementwise_slices(x):
             at = index, part
             data[at], scales[at] = _quantize_rows(stack[at], by_row[at])
     if x.dim() == 2:
@@ -41,10 +41,10 @@ def quantize(
 def finite_amax(x: torch.Tensor, per_row: bool) -> torch.Tensor:
     """The largest finite magnitude of each matrix or row. A NaN thus spoils only its own block."""
     stack = x if x.dim() == 3 else x.unsqueeze(0)
-    count, rows, k = stack.shape
+    count, rows, _ = stack.shape
     amax = stack.new_zeros((count, rows) if per_row else count, dtype=torch.float32)
     for index in range(count if stack.numel() else 0):
-        for part in row_slices(0, rows, k):
+        for part in elementwise_slices(x):
             finite = stack[index, part].float().abs().nan_to_num(nan=0.0, posinf=0.0)
             if per_row:
                 amax[index, part] = finite.amax(-1)
