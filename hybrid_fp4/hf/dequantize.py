@@ -15,7 +15,7 @@ from hybrid_fp4.nn import Experts, GatedMLP, Linear
 from hybrid_fp4.nn.projection import FLOATS
 from hybrid_fp4.replace import install, originals
 from hybrid_fp4.replace.install import Llama4Moe
-from hybrid_fp4.replace.layers import is_conv1d, nvfp4_layers
+from hybrid_fp4.replace.layers import forget_outcome, is_conv1d, nvfp4_layers
 from hybrid_fp4.replace.readable import Fp32Linear, ReadableLinear
 
 Module = torch.nn.Module
@@ -55,15 +55,18 @@ def dequantize_model(model: Model) -> Model:
         if isinstance(module, _OURS):
             _refuse_subclass(name, module)
             names.append(name)
-    if not names:
+    # Under a merged adapter, the NVFP4 layer is not among the model's modules.
+    wrappers = [module for module in model.modules() if _adapts_nvfp4(module)]
+    if not names and not wrappers:
         return model
     restorer = _Restorer(model)
     # Only names are held, so that each NVFP4 weight is freed as soon as it is replaced.
     for name in names:
         restorer.restore(name)
+    for wrapper in wrappers:
+        _release_adapter(wrapper)
     for module in model.modules():
-        for attribute in ("nvfp4_activations", "nvfp4_skipped"):
-            vars(module).pop(attribute, None)
+        forget_outcome(module)
     if "transformers.modeling_utils" in sys.modules:
         from hybrid_fp4.hf import float_model
 
@@ -106,11 +109,11 @@ class _Restorer:
             return
         self._share_config(name, restored)
         install.put_back(self._model, name, restored)
-        self._allow_merging(name, restored)
 
     def _float_form(self, name: str, layer: Any) -> Module:
         if isinstance(layer, Linear):
-            return self._linear(layer)
+            floats = originals.float_linear(layer, layer.float_type or self._usual_dtype)
+            return floats.requires_grad_(self._trains)
         if isinstance(layer, Experts):
             return self._experts(layer)
         for child in list(layer._modules):
@@ -122,19 +125,6 @@ class _Restorer:
             # Llama 4's own block cannot call other experts than its own.
             return layer
         restored._modules.update(layer._modules)
-        return restored
-
-    def _linear(self, layer: Linear) -> Module:
-        weight: Any = layer.current_weight()
-        values = weight.dequantize(weight.float_type or self._usual_dtype)
-        restored = originals.of(layer)
-        if restored is not None and is_conv1d(restored):
-            values, restored.nf = values.T.contiguous(), layer.out_features
-        else:
-            restored = torch.nn.Linear(layer.in_features, layer.out_features, False, "meta")
-        restored.weight = self._parameter(values)
-        if layer.bias is not None:
-            restored.bias = self._parameter(layer.bias.detach().to(values.dtype))
         return restored
 
     def _experts(self, layer: Any) -> Module:
@@ -178,15 +168,21 @@ class _Restorer:
                 vars(restored)["config"] = config
                 return
 
-    def _allow_merging(self, name: str, restored: Module) -> None:
-        while name.rpartition(".")[2] == "base_layer":
-            name = name.rpartition(".")[0]
-            if _is_adapter(wrapper := self._model.get_submodule(name)):
-                for refused in ("merge", "unmerge"):
-                    vars(wrapper).pop(refused, None)
-                # An adapter that came after the conversion saw a weight of [N, K].
-                if is_conv1d(restored):
-                    vars(wrapper)["fan_in_fan_out"] = True
+
+def _adapts_nvfp4(module: Module) -> bool:
+    """Such an adapter was given a `merge` of its own, in the place of its class's."""
+    return _is_adapter(module) and "merge" in vars(module)
+
+
+def _release_adapter(wrapper: Any) -> None:
+    """Leaves merging to peft again, now that the layer under the adapter holds floats."""
+    for key, value in list(vars(wrapper).items()):
+        # A merged adapter has set its NVFP4 layer aside, and unmerging would bring that back.
+        if key in ("merge", "unmerge") or isinstance(value, Linear):
+            del vars(wrapper)[key]
+    # An adapter that came after the conversion saw a weight of [N, K].
+    if hasattr(wrapper, "fan_in_fan_out") and is_conv1d(wrapper.get_base_layer()):
+        wrapper.fan_in_fan_out = True
 
 
 def _is_adapter(module: Module) -> bool:

@@ -19,6 +19,7 @@ from hybrid_fp4.hf.dequantize import dequantize_model
 from hybrid_fp4.hf.wrapping import wrap
 from hybrid_fp4.nn import Linear
 from hybrid_fp4.nn.projection import FLOATS, Projection
+from hybrid_fp4.replace import originals
 from hybrid_fp4.replace.layers import nvfp4_layers
 
 
@@ -81,9 +82,7 @@ def _resized_head(
     if not isinstance(old_lm_head, Linear):
         return original(model, old_lm_head, *args, **kwargs)
     head, weight = old_lm_head, old_lm_head.current_weight()
-    in_floats: Any = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
-    in_floats.weight = torch.nn.Parameter(weight.dequantize(), requires_grad=False)
-    in_floats.bias = head.bias
+    in_floats = originals.float_linear(head, torch.float32)
     resized = original(model, in_floats, *args, **kwargs)
     if resized is in_floats:
         return head

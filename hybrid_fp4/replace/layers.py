@@ -46,3 +46,10 @@ def record_outcome(model: Any, skipped: dict[str, str]) -> None:
         # peft's `prepare_model_for_kbit_training` turns on checkpointing, and keeps 16-bit types,
         # only for the formats that it lists. Of its marks, only this one has no other effect.
         model.hqq_quantized = bool(modes)
+
+
+def forget_outcome(model: torch.nn.Module) -> None:
+    """Undoes `record_outcome`."""
+    if "nvfp4_skipped" in vars(model):
+        for attribute in ("nvfp4_activations", "nvfp4_skipped", "hqq_quantized"):
+            vars(model).pop(attribute, None)

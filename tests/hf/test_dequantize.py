@@ -75,6 +75,15 @@ def test_a_converted_model_trains_and_converts_again(build, tmp_path):
     assert relative_error(logits(fp4.quantize_model(model)), wanted) < 0.03
 
 
+@pytest.mark.parametrize("build", [tiny_gpt2, lambda: tiny_model("qwen3_moe")])
+def test_a_larger_model_around_it_draws_no_new_weights(build):
+    model = fp4.quantize_model(build()).dequantize()
+    wanted = logits(model)
+    # A model's constructor ends with this call, which reaches the parts that it was given.
+    model.init_weights()
+    assert torch.equal(logits(model), wanted)
+
+
 def test_what_is_kept_for_dequantizing_holds_no_weight():
     model = tiny_model("qwen3_moe", mlp_only_layers=[0])
     weights = [weakref.ref(value) for key, value in model.named_parameters() if "_proj" in key]
@@ -91,6 +100,38 @@ def test_an_adapter_is_merged_afterwards():
     fp4.dequantize_model(model)
     assert all(value.requires_grad == ("lora" in key) for key, value in model.named_parameters())
     assert relative_error(logits(model.merge_and_unload()), wanted) < 0.01
+
+
+def adapted_after_conversion(model, targets):
+    options = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    return peft.get_peft_model(fp4.quantize_model(model), options).eval()
+
+
+def test_a_later_adapter_on_gpt2_is_merged_into_an_ordinary_model(tmp_path):
+    model = adapted_after_conversion(tiny_gpt2(), ["c_proj"])
+    wanted = logits(model)
+    merged = fp4.dequantize_model(model).merge_and_unload()
+    assert not hasattr(merged, "hqq_quantized")
+    merged.save_pretrained(tmp_path)
+    assert relative_error(logits(type(merged).from_pretrained(tmp_path)), wanted) < 0.01
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], "all-linear"])
+def test_unmerging_brings_no_nvfp4_layer_back(targets):
+    model = adapted_after_conversion(tiny_model("llama").float(), targets)
+    wanted = logits(model)
+    model.merge_adapter()
+    fp4.dequantize_model(model).unmerge_adapter()
+    assert not nvfp4_layers(model) and not hasattr(model.config, "quantization_config")
+    assert relative_error(logits(model), wanted) < 0.01
+
+
+def test_a_merged_layer_holds_no_codes():
+    model = adapted_after_conversion(tiny_model("llama"), ["q_proj"])
+    codes = weakref.ref(model.model.model.layers[0].self_attn.q_proj.base_layer.codes)
+    model = model.merge_and_unload()
+    gc.collect()
+    assert codes() is None
 
 
 def test_a_shared_layer_stays_shared_and_keeps_its_hooks():

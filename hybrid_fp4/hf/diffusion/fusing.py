@@ -13,7 +13,7 @@ from hybrid_fp4.api.quantize import concat
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn import Linear
-from hybrid_fp4.replace import install, readable
+from hybrid_fp4.replace import install, originals, readable
 from hybrid_fp4.replace.layers import nvfp4_layers
 
 METHOD = "fuse_projections"
@@ -41,7 +41,8 @@ def fuse_projections(
             )
     try:
         for name, layer in ours.items():
-            setattr(attention, name, _in_floats(layer))
+            dtype = layer.float_type or torch.get_default_dtype()
+            setattr(attention, name, originals.float_linear(layer, dtype))
         result = original(attention, *args, **kwargs)
     finally:
         for name, layer in ours.items():
@@ -51,14 +52,6 @@ def fuse_projections(
         if fused is not children.get(name) and parts and all(parts):
             install.replace(attention, name, _joined(fused, parts))
     return result
-
-
-def _in_floats(layer: Linear) -> torch.nn.Linear:
-    weight: Any = layer.current_weight()
-    floats: Any = torch.nn.Linear(layer.in_features, layer.out_features, False, "meta")
-    values = weight.dequantize(weight.float_type or torch.get_default_dtype())
-    floats.weight, floats.bias = torch.nn.Parameter(values, requires_grad=False), layer.bias
-    return floats
 
 
 def _joined(fused: torch.nn.Module, parts: Sequence[Any]) -> Linear:
