@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hybrid_fp4.stream.quantize_checkpoint import Outcome
 
 _CALIBRATION_TOKENS = 16384
+_FEW_TOKENS = 500
 _WORST_LAYERS = 5
 
 
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="TEXT_FILE",
-        help="UTF-8 text like that which the model will see. It improves mse, and gives fp4 the "
+        help="plain text like that which the model will see. It improves mse, and gives fp4 the "
         "input scales that other engines need",
     )
     add(
@@ -69,8 +70,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Write an NVFP4 copy of a transformers checkpoint, a layer at a time. Needs no GPU."""
     _check_flags(options)
-    if importlib.util.find_spec("transformers") is None:
-        raise UnsupportedError("quantize needs transformers: pip install 'transformers>=5.17,<6'")
+    for module in ("transformers", "charset_normalizer"):
+        if importlib.util.find_spec(module) is None:
+            raise UnsupportedError(f"quantize needs {module}: pip install '.[models]' in a clone")
+    from hybrid_fp4.stream.calibrate import GPU_ERRORS
     from hybrid_fp4.stream.quantize_checkpoint import Recipe, quantize_checkpoint
 
     if options.activations == "fp4" and not options.calibration:
@@ -86,10 +89,16 @@ def run(options: argparse.Namespace) -> None:
         options.ignore,
         options.revision,
     )
-    with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
-        outcome = quantize_checkpoint(
-            options.model, options.out.expanduser(), recipe, machine.here()[0]
-        )
+    try:
+        with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
+            device, _ = machine.here()
+            outcome = quantize_checkpoint(options.model, options.out.expanduser(), recipe, device)
+    except GPU_ERRORS as error:
+        # After its first line, torch's message only says how to debug a kernel.
+        reason = str(error).partition("\n")[0]
+        raise UnsupportedError(
+            f"the GPU failed. To use the CPU, run with CUDA_VISIBLE_DEVICES=''. {reason}"
+        ) from error
     print(*_summary(outcome, options), sep="\n")
 
 
@@ -136,6 +145,8 @@ def _summary(outcome: "Outcome", options: argparse.Namespace) -> Iterator[str]:
         yield f"Carried over, though the model does not use it: {_some(outcome.unknown_keys)}"
     if is_w4a4 and outcome.calibration_tokens and outcome.unscaled:
         yield f"Never reached, so W4A16 in other engines: {_some(outcome.unscaled)}"
+    if is_w4a4 and 0 < outcome.calibration_tokens < _FEW_TOKENS:
+        yield "Calibrate on more text: W4A4 clips any input that is larger than those it has seen."
 
     kind = "outputs, estimated" if outcome.calibration_tokens else "weights"
     median = statistics.median(errors.values())

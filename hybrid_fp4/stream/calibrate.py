@@ -13,6 +13,8 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.hf import private
 from hybrid_fp4.stream.lazy_model import LazyModel
 
+GPU_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
+"""What a GPU raises if it is too small, busy, or older than torch's build."""
 # A block holds about this many bytes at once for each value of its widest activation.
 _BYTES_PER_VALUE = 16
 
@@ -57,7 +59,7 @@ def _run(model: Any, tokens: torch.Tensor) -> None:
     try:
         with contextlib.suppress(_ReachedTheHead):
             model(input_ids=tokens, use_cache=False, **decoder)
-    except (torch.OutOfMemoryError, OSError):
+    except (*GPU_ERRORS, OSError):
         raise
     except Exception as error:  # A model that needs more than tokens fails in its own way.
         raise UnsupportedError(

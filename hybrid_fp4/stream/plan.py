@@ -11,6 +11,7 @@ from hybrid_fp4.convert import selection, shared_scales
 from hybrid_fp4.convert.ignore import HEAD, Ignore
 from hybrid_fp4.hf import experts, key_checks, renaming
 from hybrid_fp4.replace import weight_reads
+from hybrid_fp4.replace.layers import is_linear
 from hybrid_fp4.stream.lazy_model import LazyModel
 
 _TOWER = "it is in a vision or audio tower"
@@ -34,8 +35,8 @@ def make_plan(lazy: LazyModel, ignore: Sequence[str]) -> Plan:
     """Raises if an entry of `ignore` matches nothing, or if no layer is left to quantize."""
     model = lazy.model
     if unmatched := Ignore(model, [entry for entry in ignore if entry != HEAD]).unmatched(model):
-        example = next((name for name in reversed(lazy.keys_of) if "proj." in name), None)
-        hint = f" Layers have names such as {example.rpartition('.')[0]}." if example else ""
+        example = next((name for name, layer in model.named_modules() if is_linear(layer)), None)
+        hint = f" Layers have names such as {example}." if example else ""
         raise ValueError(f"no layer matches --ignore {' '.join(unmatched)}.{hint}")
     aliases, skipped = selection.choose(
         model, Ignore(model, [HEAD, *ignore]), weight_reads.find(model), has_values=False

@@ -1,5 +1,6 @@
 """`hybrid-fp4 quantize` refuses bad input before it works, and a failure leaves nothing behind."""
 
+import gzip
 import os
 import shutil
 import signal
@@ -10,7 +11,7 @@ import torch
 
 from hybrid_fp4.stream import output, quantize_checkpoint
 from tests.support.checkpoints import ATTENTION, DATA, EXPERT, Export, on_cpu
-from tests.support.quantizing import contents, quantized, run_quantize, saved_source
+from tests.support.quantizing import TEXT, contents, quantized, run_quantize, saved_source
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def refused(tmp_path, capsys):
         ("source .", "no empty folder"),
         ("source text.txt", "no empty folder"),
         ("source text.txt/out", "cannot write under"),
-        ("source new/out --ignore lm_head qproj", "no layer matches --ignore qproj."),
+        ("source new/out --ignore lm_head qproj", "qproj. Layers have names such as model.lay"),
         ("source out --ignore re:(", "malformed"),
         ("source out --ignore layers", "no layer of Qwen3MoeForCausalLM can be quantized"),
         ("source out --calibration absent.txt", "cannot read the calibration text"),
@@ -66,7 +67,7 @@ def test_bad_arguments(refused, arguments, words):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("text.txt", "w1 w2".encode("utf-16"), "not UTF-8"),
+        ("text.txt", gzip.compress(TEXT.encode(), mtime=0), "no plain text"),
         ("text.txt", b" \r\n", "is empty"),
         ("source/config.json", b"{", "not valid JSON"),
         ("source/config.json", b'{"model_type": "ours"}', "own code is never run"),
@@ -122,6 +123,17 @@ def test_a_nan_stops_the_run_and_leaves_an_empty_folder_empty(source, tmp_path, 
     assert run_quantize(export.save(source), "out") == 1
     assert "model.layers.1.mlp.experts.gate_up_proj must be finite" in capsys.readouterr().err
     assert os.listdir("out") == []
+
+
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, torch.AcceleratorError])
+def test_a_gpu_that_fails_points_to_the_cpu(monkeypatch, capsys, kind):
+    def fail(*_):
+        raise kind("CUDA error: out of memory\nFor debugging consider CUDA_LAUNCH_BLOCKING=1")
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", fail)
+    assert run_quantize("source", "out", "--calibration", "text.txt") == 1
+    assert capsys.readouterr().err.endswith("CUDA_VISIBLE_DEVICES=''. CUDA error: out of memory\n")
+    assert not os.path.exists("out")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -28,7 +28,6 @@ from tests.support.helpers import bits, relative_error
 from tests.support.quantizing import (
     BATCH,
     EXPERTS,
-    TEXT,
     contents,
     quantized,
     saved_source,
@@ -77,11 +76,14 @@ def assert_same_export(out, model, folder):
         ),
     ],
 )
-def test_each_recipe(source, tmp_path, monkeypatch, flags, options):
+def test_each_recipe(source, tmp_path, monkeypatch, capsys, flags, options):
     monkeypatch.chdir(source.parent)
     out = quantized("source", tmp_path / "out", *flags)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     assert_same_export(out, fp4.quantize_model(model, **options), tmp_path / "wanted")
+    assert ("Calibrate on more text" in capsys.readouterr().out) == (
+        {"fp4", "text.txt"} <= {*flags}
+    )
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "llama4_text", "gemma2", "mamba"])
@@ -253,10 +255,11 @@ def test_only_one_decoder_layer_is_loaded_at_a_time(tmp_path, monkeypatch):
     assert set(seen) == set(map(frozenset, ["", "0", "1", "2"]))
 
 
-def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
-    for name, content in (("plain", TEXT), ("windows", "\ufeff" + TEXT.replace("\n", "\r\n"))):
-        (tmp_path / name).write_bytes(content.encode())
-        assert text.read_text(tmp_path / name) == TEXT
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_text_as_windows_saves_it(tmp_path, encoding):
+    sample = "The caf\u00e9 is \u201cclosed\u201d today, and opens again on Monday.\n" * 20
+    (tmp_path / "text").write_text(sample, encoding, newline="\r\n")
+    assert text.read_text(tmp_path / "text") == sample
 
 
 def test_windows_come_from_all_over_the_text_and_begin_as_the_tokenizer_does(tmp_path):
