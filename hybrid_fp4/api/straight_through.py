@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from hybrid_fp4.api.derivatives import refuse_tangent
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.tensor import NVFP4Tensor, tensors_of
 
@@ -37,8 +36,6 @@ def needs_gradient(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad or is_dynamo_compiling():
         return tensor.requires_grad
     inner = torch.func.debug_unwrap(tensor, recurse=False)
-    if inner is not tensor:
-        refuse_tangent(tensor)
     while inner is not tensor and not inner.requires_grad:
         tensor, inner = inner, torch.func.debug_unwrap(inner, recurse=False)
     return inner.requires_grad

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from hybrid_fp4.api.derivatives import refuse_tangent
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.private import ops_are_intercepted
 from hybrid_fp4.core.tensor import NVFP4Tensor, holds_wrapper
@@ -23,6 +24,10 @@ def is_traced(*arguments: Any) -> bool:
         if torch.jit.is_tracing():
             # It cannot record the views between e4m3 and bytes that surround our ops.
             raise UnsupportedError("torch.jit.trace cannot record hybrid_fp4: use torch.export")
+        for value in arguments:
+            for tensor in value if isinstance(value, (list, tuple)) else (value,):
+                if isinstance(tensor, Tensor):
+                    refuse_tangent(tensor)
         return True
     # The loop goes on past the first wrapper, since a later tensor may have to be refused.
     found = False

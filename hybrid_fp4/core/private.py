@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
 
 _modes = torch._C._len_torch_dispatch_stack
 _includes = torch._C._dispatch_tls_is_dispatch_key_included
@@ -33,11 +34,17 @@ as_subclass: Any = torch.Tensor._make_subclass
 
 
 def ops_are_intercepted() -> bool:
-    """Whether this thread is under a dispatch mode, `torch.jit.trace` or a `torch.func` transform.
+    """Whether a dispatch mode, `torch.jit.trace`, a `torch.func` transform or forward mode is on.
 
     Modes that run before autograd have a stack of their own, which shows as a dispatch key.
     """
-    return _modes() > 0 or _includes(_PRE_DISPATCH) or _jit_is_tracing() or has_transforms()
+    return (
+        _modes() > 0
+        or _includes(_PRE_DISPATCH)
+        or _jit_is_tracing()
+        or has_transforms()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_builtin_wrapper(tensor: torch.Tensor) -> bool:

@@ -44,6 +44,9 @@ def replace(model: Module, name: str, layer: Module) -> None:
     originals.remember(layer, old)
     if isinstance(layer, Linear):
         layer.stand_in_for(name, old.weight.dtype)
+        if layer.bias is not None and old.bias is not None and not old.weight.requires_grad:
+            # A bias that trains beside a frozen weight was chosen for it, as peft's may be.
+            layer.bias.requires_grad_(old.bias.requires_grad)
     elif isinstance(layer, Experts):
         for projection in layer.matrix_prefixes(""):
             projection.record_float_type(old.down_proj.dtype)

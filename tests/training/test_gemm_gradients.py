@@ -211,3 +211,22 @@ def test_a_large_layer_on_the_gpu_within_the_bound_on_memory():
     result.backward(seed)
     assert torch.cuda.max_memory_allocated() - before < backward.MAX_SLICE_BYTES + (8 << 20)
     assert relative_error(a.grad, seed.double() @ b.dequantize(torch.float64)) < 2**-7
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_a_tangent_is_never_dropped(grad_mode):
+    w, x = fp4.quantize(torch.randn(2, 32, 32)), torch.randn(2, 4, 32).bfloat16()
+    for run in (
+        lambda x: fp4.gemm(x, w),
+        lambda x: fp4.dual_gemm(x, w, w),
+        lambda x: fp4.gemm(fp4.quantize(x), w),
+        lambda x: fp4.grouped_gemm([x[0]], [fp4.quantize(torch.ones(32, 32))])[0],
+    ):
+        wanted = run(x)
+        with torch.set_grad_enabled(grad_mode):
+            with pytest.raises(RuntimeError, match="no forward-mode"):
+                torch.func.jvp(run, (x,), (x,))
+            with torch.autograd.forward_ad.dual_level():
+                assert torch.equal(run(x), wanted)
+                with pytest.raises(RuntimeError, match="no forward-mode"):
+                    run(torch.autograd.forward_ad.make_dual(x, x))

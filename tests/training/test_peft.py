@@ -268,3 +268,10 @@ def test_a_refused_second_adapter_leaves_the_first():
     model.add_adapter("other", all_linear())
     model.set_adapter("other")
     assert relative_error(logits(model), logits(llama())) < 0.005
+
+
+def test_biases_that_train_under_an_adapter_still_do_after_the_conversion():
+    model = peft.get_peft_model(tiny_model("llama", attention_bias=True), all_linear(bias="all"))
+    wanted = adapter_gradients(model).keys()
+    assert any(name.endswith("base_layer.bias") for name in wanted)
+    assert adapter_gradients(fp4.quantize_model(model)).keys() == wanted
