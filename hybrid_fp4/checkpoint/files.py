@@ -14,6 +14,8 @@ from hybrid_fp4.core.errors import UnsupportedError
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+"""By the names that `Shards.type_of` returns."""
 _SAVED_SHARD = re.compile(r"model.*-\d{5}-of-\d{5}\.safetensors")
 
 

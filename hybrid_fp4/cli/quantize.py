@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from hybrid_fp4.api.quantize import METHODS
 from hybrid_fp4.cli import machine
-from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.errors import UnsupportedError, first_few
 from hybrid_fp4.nn.attributes import MODES
 
 if TYPE_CHECKING:
@@ -140,11 +140,11 @@ def _summary(outcome: "Outcome", options: argparse.Namespace) -> Iterator[str]:
     for name, reason in outcome.skipped.items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in by_reason.items():
-        yield f"Kept in floats: {_some(names)} ({reason})"
+        yield f"Kept in floats: {first_few(names)} ({reason})"
     if outcome.unknown_keys:
-        yield f"Carried over, though the model does not use it: {_some(outcome.unknown_keys)}"
+        yield f"Carried over, though the model does not use it: {first_few(outcome.unknown_keys)}"
     if is_w4a4 and outcome.calibration_tokens and outcome.unscaled:
-        yield f"Never reached, so W4A16 in other engines: {_some(outcome.unscaled)}"
+        yield f"Never reached, so W4A16 in other engines: {first_few(outcome.unscaled)}"
     if is_w4a4 and 0 < outcome.calibration_tokens < _FEW_TOKENS:
         yield "Calibrate on more text: W4A4 clips any input that is larger than those it has seen."
 
@@ -160,7 +160,3 @@ def _summary(outcome: "Outcome", options: argparse.Namespace) -> Iterator[str]:
 def _size(count: int) -> str:
     number = tqdm.format_sizeof(count)
     return f"{number} B" if number[-1].isdigit() else f"{number[:-1]} {number[-1]}B"
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)

@@ -12,7 +12,7 @@ from hybrid_fp4.api.quantize import check_method
 from hybrid_fp4.convert import adapters, input_scales, selection, shared_scales
 from hybrid_fp4.convert.calibration import NOTHING_MEASURED, measure
 from hybrid_fp4.convert.ignore import HEAD, Ignore
-from hybrid_fp4.core.errors import describe, require_bool
+from hybrid_fp4.core.errors import describe, first_few, require_bool
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.hf import experts
 from hybrid_fp4.hf.diffusion import methods as diffusers_methods
@@ -134,9 +134,8 @@ def quantize_model(
         _prepare_for_saving(model)
     _warn_of_outcome(model, skipped)
     if is_w4a4 and (unreached := measured.unreached):
-        more = f" and {len(unreached) - 1} more" * (len(unreached) > 1)
         warnings.warn(
-            f"calibration never reached {unreached[0]}{more}, and gave no input scale there. "
+            f"calibration never reached {first_few(unreached)}, and gave no input scale there. "
             "Without one, a layer uses dynamic scales here, and is W4A16 in other engines.",
             stacklevel=2,
         )

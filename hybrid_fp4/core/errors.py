@@ -1,5 +1,7 @@
 """The library's exceptions, and the wording of its argument errors."""
 
+from collections.abc import Sequence
+
 import torch
 
 
@@ -32,3 +34,8 @@ def require_bool(name: str, value: object) -> None:
 def require_device(name: str, actual: torch.device, other: str, expected: torch.device) -> None:
     if actual != expected:
         raise ValueError(f"{name} must be on {expected}, like {other}, got {actual}")
+
+
+def first_few(names: Sequence[str], count: int = 1) -> str:
+    """Shortens a list for a message, as in "a, b and 3 more"."""
+    return ", ".join(names[:count]) + f" and {len(names) - count} more" * (len(names) > count)

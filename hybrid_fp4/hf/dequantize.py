@@ -175,10 +175,12 @@ def _adapts_nvfp4(module: Module) -> bool:
 
 
 def _release_adapter(wrapper: Any) -> None:
-    """Leaves merging to peft again, now that the layer under the adapter holds floats."""
+    """Takes off what this library put on the adapter, whose layer now holds floats.
+
+    That is its methods, and the NVFP4 layer that a merge set aside and unmerging would bring back.
+    """
     for key, value in list(vars(wrapper).items()):
-        # A merged adapter has set its NVFP4 layer aside, and unmerging would bring that back.
-        if key in ("merge", "unmerge") or isinstance(value, Linear):
+        if isinstance(value, Linear) or type(value).__module__.startswith("hybrid_fp4."):
             del vars(wrapper)[key]
     # An adapter that came after the conversion saw a weight of [N, K].
     if hasattr(wrapper, "fan_in_fan_out") and is_conv1d(wrapper.get_base_layer()):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from hybrid_fp4.checkpoint.names import DECODER_LAYERS, OTHER_MODALITY
-from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.errors import UnsupportedError, first_few
 from hybrid_fp4.hf import private, tied_weights
 
 CARRIED_OVER = "nvfp4_unused_tensors"
@@ -59,11 +59,11 @@ def refuse_unused(model: Any, keys: Sequence[str], user_chose_class: bool) -> li
     left = unexplained(model, keys)
     left_out = [key for key in keys if user_chose_class and _is_left_out(model, key)]
     if noted := sorted(set(left) & set(left_out)):
-        message = f"{type(model).__name__} leaves out the checkpoint's {_listed(noted)}"
+        message = f"{type(model).__name__} leaves out the checkpoint's {first_few(noted, 3)}"
         warnings.warn(message, stacklevel=2)
     if left := sorted(set(left) - set(left_out)):
         raise UnsupportedError(
-            f"hybrid_fp4 cannot apply the checkpoint's {_listed(left)}, "
+            f"hybrid_fp4 cannot apply the checkpoint's {first_few(left, 3)}, "
             "and leaving that out would make the model wrong"
         )
     return left_out
@@ -73,7 +73,3 @@ def _is_left_out(model: Any, key: str) -> bool:
     if "lm_head." in key and not re.search(_DRAFT, key):
         return model.get_output_embeddings() is None
     return not model.config.sub_configs and bool(OTHER_MODALITY.search(key))
-
-
-def _listed(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)

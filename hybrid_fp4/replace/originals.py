@@ -17,9 +17,8 @@ _DEVICE_HOOK = ("_hf_hook", "_old_forward", "forward")
 
 
 def remember(layer: torch.nn.Module, old: torch.nn.Module) -> None:
-    # A `torch.nn.Linear` is simply built anew. `old` is one of ours when an adapter is merged into
-    # it, and a copy would then keep its codes alive.
-    if isinstance(old, Linear) or (isinstance(layer, Linear) and not is_conv1d(old)):
+    # A `torch.nn.Linear` is simply built anew.
+    if isinstance(layer, Linear) and not is_conv1d(old):
         return
     empty = copy.copy(old)
     state = vars(empty)
@@ -44,8 +43,7 @@ def float_linear(layer: Linear, dtype: torch.dtype) -> Any:
     It is a `Conv1D` if `layer` replaced one, since a checkpoint holds that weight transposed.
     """
     floats: Any
-    values = layer.current_weight().dequantize(dtype)
-    original, _ = vars(layer).get(_ATTRIBUTE, (None, None))
+    values, original = layer.current_weight().dequantize(dtype), of(layer)
     with torch.device("meta"):
         if original is not None and is_conv1d(original):
             floats = type(original)(layer.out_features, layer.in_features)
@@ -53,10 +51,8 @@ def float_linear(layer: Linear, dtype: torch.dtype) -> Any:
         else:
             floats = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
     floats.weight = torch.nn.Parameter(values, requires_grad=False)
-    # A Conv1D cannot do without a bias.
-    if layer.bias is not None or floats.bias is not None:
-        bias = values.new_zeros(layer.out_features) if layer.bias is None else layer.bias.detach()
-        floats.bias = torch.nn.Parameter(bias.to(dtype, copy=True), requires_grad=False)
+    if (bias := layer.bias) is not None:
+        floats.bias = torch.nn.Parameter(bias.detach().to(dtype, copy=True), requires_grad=False)
     # Without this mark, transformers would draw a new weight when the layer joins a new model.
     floats._is_hf_initialized = True
     return floats
@@ -67,4 +63,6 @@ def _settings(layer: torch.nn.Module) -> tuple[Any, ...]:
     if isinstance(layer, Experts):
         biases = [name for name, _ in layer.named_parameters(recurse=False)]
         return layer.activation, layer.weights_on_input, biases
+    if isinstance(layer, Linear):
+        return (layer.bias is None,)
     return (getattr(layer, "activation", None),)

@@ -31,7 +31,6 @@ _COMPANIONS = (
 # These describe the source's own weights. params.json is the config of Mistral's own format.
 _NO_COMPANIONS = (CONFIG, quant_config.SIDE_FILE, "*.index.json", "params.json")
 _FP8_INPUT_SCALES = (".input_scale", ".activation_scale")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Source:
@@ -108,8 +107,8 @@ class Weights:
         }
         self.keys = [key for key in self._checkpoint.entries if key not in dropped]
         self.file_bytes = sum(path.stat().st_size for path in shards.paths)
-        stored = (_DTYPES.get(shards.type_of(key)) for key in self.keys if len(self.shape(key)) > 1)
-        self.dtype = dtype or next(filter(None, stored), torch.bfloat16)
+        stored = (shards.type_of(key) for key in self.keys if len(self.shape(key)) > 1)
+        self.dtype = dtype or next(filter(None, map(files.FLOAT_TYPES.get, stored)), torch.bfloat16)
         """The type that `from_pretrained` would give the model."""
 
     def shape(self, key: str) -> list[int]:

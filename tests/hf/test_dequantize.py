@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import pickle
 import weakref
 
 import peft
@@ -122,6 +123,7 @@ def test_unmerging_brings_no_nvfp4_layer_back(targets):
     wanted = logits(model)
     model.merge_adapter()
     fp4.dequantize_model(model).unmerge_adapter()
+    assert b"hybrid_fp4" not in pickle.dumps(model)
     assert not nvfp4_layers(model) and not hasattr(model.config, "quantization_config")
     assert relative_error(logits(model), wanted) < 0.01
 

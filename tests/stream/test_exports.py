@@ -81,9 +81,8 @@ def test_each_recipe(source, tmp_path, monkeypatch, capsys, flags, options):
     out = quantized("source", tmp_path / "out", *flags)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     assert_same_export(out, fp4.quantize_model(model, **options), tmp_path / "wanted")
-    assert ("Calibrate on more text" in capsys.readouterr().out) == (
-        {"fp4", "text.txt"} <= {*flags}
-    )
+    has_input_scales = "fp4" in flags and "--calibration" in flags
+    assert ("Calibrate on more text" in capsys.readouterr().out) == has_input_scales
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "llama4_text", "gemma2", "mamba"])

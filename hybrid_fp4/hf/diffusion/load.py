@@ -25,7 +25,6 @@ CLASS_KEY = "_class_name"
 PIPELINE_FILE = "model_index.json"
 INDEX = "diffusion_pytorch_model.safetensors.index.json"
 _SINGLE_FILE = "diffusion_pytorch_model.safetensors"
-_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def model_class(config: Mapping[str, Any]) -> Any:
@@ -97,7 +96,7 @@ def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
         if entry.kind == PLAIN:
             sizes[shards.type_of(entry.key)] += math.prod(shards.shape_of(entry.key))
     name = max(("BF16", "F16"), key=sizes.__getitem__)
-    return _STORED_TYPES[name if sizes[name] else "F32"]
+    return files.FLOAT_TYPES[name if sizes[name] else "F32"]
 
 
 def _empty_model(
@@ -165,7 +164,7 @@ def _load_floats(model: Any, checkpoint: Checkpoint, device: torch.device, is_ca
         if like.is_floating_point() and is_cast:
             dtype = torch.float32 if in_fp32 & set(key.split(".")) else dtype
         elif like.is_floating_point():
-            dtype = _STORED_TYPES.get(checkpoint.shards.type_of(entry.key), dtype)
+            dtype = files.FLOAT_TYPES.get(checkpoint.shards.type_of(entry.key), dtype)
         state[key] = torch.empty(like.shape, dtype=dtype, device=device)
         checkpoint.read_into(state[key], entry)
     model.load_state_dict(state, strict=False, assign=True)
