@@ -27,7 +27,9 @@ def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
     if not isinstance(layer, Linear):
         with _in_the_adapters_order(wrapper, layer):
             return type(wrapper).merge(wrapper, *args, **kwargs)
-    before, floats = list(wrapper.merged_adapters), _in_fp32(layer)
+    before, floats = list(wrapper.merged_adapters), originals.float_linear(layer, torch.float32)
+    if layer.bias is not None:
+        floats.bias.requires_grad_(layer.bias.requires_grad)
     install.put_back(holder, BASE_LAYER, floats)
     try:
         with _in_the_adapters_order(wrapper, floats):
@@ -97,21 +99,6 @@ def _restore_mlps(model: torch.nn.Module) -> None:
         if is_spent and (restored := originals.of(module)) is not None:
             restored._modules.update(module._modules)
             install.put_back(model, name, restored)
-
-
-def _in_fp32(layer: Linear) -> torch.nn.Module:
-    """A `Conv1D` comes back as one, since its model would misread a saved weight of [N, K]."""
-    values, original = layer.current_weight().dequantize(), originals.of(layer)
-    with torch.device("meta"):
-        if original is not None and is_conv1d(original):
-            floats = type(original)(layer.out_features, layer.in_features)
-            values = values.T.contiguous()
-        else:
-            floats = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
-    floats.weight = torch.nn.Parameter(values, requires_grad=False)
-    if (bias := layer.bias) is not None:
-        floats.bias = torch.nn.Parameter(bias.detach().float().clone(), bias.requires_grad)
-    return floats
 
 
 @contextlib.contextmanager

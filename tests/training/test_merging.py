@@ -154,3 +154,10 @@ def test_a_copy_merges_on_its_own_and_no_cycle_holds_a_layer():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_transformers_draws_no_new_weight_for_a_merged_layer():
+    model = with_lora(["q_proj"]).merge_and_unload()
+    wanted = logits(model)
+    model.init_weights()
+    assert torch.equal(logits(model), wanted)
