@@ -11,9 +11,11 @@ from hybrid_fp4.api.quantize import concat
 from hybrid_fp4.checkpoint import mxfp4, nvfp4, w4a4
 from hybrid_fp4.checkpoint.quant_config import Scheme
 from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales
 from hybrid_fp4.nn import Experts, Linear
+from hybrid_fp4.nn.input_scales import is_calibrated
 from hybrid_fp4.nn.state_dict.modelopt import (
     BLOCK_SCALES,
     CODES,
@@ -21,6 +23,7 @@ from hybrid_fp4.nn.state_dict.modelopt import (
     INPUT_SCALE,
     PARTS,
     StoredMatrix,
+    check_part,
 )
 from hybrid_fp4.vllm.layers import K_MULTIPLE, RankExperts, RankLinear, Window, padded
 from hybrid_fp4.vllm.options import Options
@@ -49,6 +52,8 @@ class Builder:
     """The scheme of this layer alone, from `Scheme.for_layer`."""
     options: Options
     is_mxfp4: bool = False
+    has_placeholder_scales: bool = False
+    """Whether the stored input scales mean nothing, so that W4A4 takes dynamic ones."""
 
     @property
     def block(self) -> int:
@@ -59,6 +64,13 @@ class Builder:
     def parts(self) -> Sequence[str]:
         """The tensors that a checkpoint may hold for a matrix."""
         return (CODES, BLOCK_SCALES) if self.is_mxfp4 else PARTS
+
+    def require_blocks(self, noun: str, size: int) -> None:
+        if size % self.block:
+            raise UnsupportedError(
+                f"the {noun} of {self.name} is {size}, and its format needs a multiple of "
+                f"{self.block}"
+            )
 
     def unfilled(self, shape: Sequence[int], scales: Sequence[int]) -> StoredMatrix:
         """As the function `unfilled`, with only the tensors in `parts`."""
@@ -101,7 +113,8 @@ class Builder:
         """Builds this rank's experts. `settings` go to `Experts`.
 
         `w13` is [E, 2I, H] with scales [E, 2], gate first, or with no gate [E, I, H] with scales
-        [E, 1]. `w2` is [E, H, I] with scales [E].
+        [E, 1]. `w2` is [E, H, I] with scales [E]. The input scales may be those of all ranks'
+        experts, and so have more rows.
         """
         mode = "16bit"
         if not self.is_mxfp4:
@@ -110,23 +123,25 @@ class Builder:
         halves = w13[CODES].shape[1] // inner
         wider = round_up(inner, K_MULTIPLE)
 
-        def stack(matrices: list[StoredMatrix], rows: int, k: int) -> tuple[Any, Any]:
-            checked = [self._checked(matrix, mode) for matrix in matrices]
-            weight, input_scales = nvfp4.join(checked, stacked=True)
-            return padded(weight, rows, k), input_scales
+        def stack(matrices: list[StoredMatrix], rows: int, k: int) -> NVFP4Tensor:
+            checked = [self._checked(matrix, "16bit") for matrix in matrices]
+            return padded(nvfp4.join(checked, stacked=True)[0], rows, k)
 
-        stacks = [(None, None)] * (2 - halves)
+        weights: list[Any] = [None] * (2 - halves)
         all_biases: list[torch.Tensor | None] = [None] * (2 - halves)
         for half in range(halves):
             rows = slice(half * inner, (half + 1) * inner)
             matrices = [_select(w13, (expert, rows), (expert, half)) for expert in range(count)]
-            stacks.append(stack(matrices, wider, hidden))
+            weights.append(stack(matrices, wider, hidden))
             all_biases.append(biases and functional.pad(biases[0][:, rows], (0, wider - inner)))
-        stacks.append(
+        weights.append(
             stack([_select(w2, expert, expert) for expert in range(count)], hidden, wider)
         )
         all_biases.append(biases and biases[1])
-        weights, input_scales = zip(*stacks, strict=True)
+        input_scales: list[torch.Tensor | None] = [None] * 3
+        if mode == "fp4" and not self.has_placeholder_scales:
+            stored = [*w13[INPUT_SCALE].unbind(1), w2[INPUT_SCALE]]
+            input_scales[2 - halves :] = map(self._shared_input_scale, stored)
         experts = Experts(
             *weights,
             biases=all_biases,
@@ -136,6 +151,20 @@ class Builder:
             **settings,
         )
         return RankExperts(experts, expert_map)
+
+    def _shared_input_scale(self, stored: torch.Tensor) -> torch.Tensor | None:
+        """Returns the scale for all experts' inputs, or None if each row is to get its own.
+
+        Every rank decides from the scales of all experts, so their split does not change a result.
+        """
+        scales, name = stored[~stored.isnan()], self._key(INPUT_SCALE)
+        if not len(scales):
+            return None
+        if self.scheme.divides:
+            scales, name = nvfp4.inverted(INPUT_SCALE, scales), f"1 / {name}"
+        for extreme in scales.aminmax():
+            check_part(INPUT_SCALE, name, extreme, 0, 0)
+        return scales.amax() if is_calibrated(scales) else None
 
     def _mode(self, input_scales: torch.Tensor) -> str:
         requested, key = self.options.activations, self._key(INPUT_SCALE)

@@ -34,9 +34,15 @@ from hybrid_fp4.checkpoint.quant_config import (
 )
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import OLDEST_CAPABILITY
-from hybrid_fp4.vllm import methods
+from hybrid_fp4.vllm import refusals, whole_model
 from hybrid_fp4.vllm.building import Builder
+from hybrid_fp4.vllm.gpt_oss import HybridFp4GptOssMoE
+from hybrid_fp4.vllm.linear_method import HybridFp4Linear
+from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME, read_options
+
+# A worker gets its config by unpickling it, so this import is all that runs there before the model.
+whole_model.install()
 
 _LAYERS = "quantized_layers"
 _MXFP4_MOE = (
@@ -77,26 +83,24 @@ class _WithOurMethods:
         with skip_checkpoint_backend_selection():
             method = vllms_choice(layer, prefix)
         if isinstance(method, modelopt.ModelOptLinearMethod) and method.spec.weight == kNvfp4Static:
-            return methods.HybridFp4Linear(self._builder(prefix, method.spec.activation is None))
+            return HybridFp4Linear(self._builder(prefix, method.spec.activation is None))
         if isinstance(getattr(layer, "scheme", None), schemes.CompressedTensorsW4A4Fp4):
-            return methods.HybridFp4Linear(self._builder(prefix, vars(layer).pop("scheme").use_a16))
+            return HybridFp4Linear(self._builder(prefix, vars(layer).pop("scheme").use_a16))
         if isinstance(method, modelopt.ModelOptNvFp4FusedMoE):
-            return methods.HybridFp4ModelOptMoE(self._builder(prefix, method.use_a16), method.moe)
+            return HybridFp4ModelOptMoE(self._builder(prefix, method.use_a16), method.moe)
         if isinstance(method, compressed_moe.CompressedTensorsW4A4Nvfp4MoEMethod):
-            return methods.HybridFp4MoE(self._builder(prefix, method.use_a16), method.moe)
+            return HybridFp4MoE(self._builder(prefix, method.use_a16), method.moe)
         if isinstance(getattr(layer, "scheme", None), schemes.CompressedTensorsW4A4Mxfp4):
             del layer.scheme
-            return methods.HybridFp4Linear(self._builder(prefix, True, is_mxfp4=True))
+            return HybridFp4Linear(self._builder(prefix, True, is_mxfp4=True))
         if isinstance(method, _MXFP4_MOE):
-            return methods.HybridFp4MoE(self._builder(prefix, True, is_mxfp4=True), method.moe)
+            return HybridFp4MoE(self._builder(prefix, True, is_mxfp4=True), method.moe)
         # vLLM runs this layer itself, so its method is made again, this time with a kernel.
         return vllms_choice(layer, prefix)
 
     def _builder(self, prefix: str, is_weight_only: bool, is_mxfp4: bool = False) -> Builder:
         engine = get_current_vllm_config()
-        offload = engine.offload_config
-        if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
-            raise UnsupportedError(f"--quantization {NAME} cannot offload weights to the CPU")
+        refusals.check_engine(engine)
         if self.online_quantization_config is not None:
             raise UnsupportedError(
                 f"--quantization {NAME} takes no --quantization-config; use --additional-config"
@@ -130,7 +134,7 @@ class GptOssConfig(_WithOurMethods, mxfp4.GptOssMxfp4Config):
         if not isinstance(layer, RoutedExperts):
             return super().get_quant_method(layer, prefix)
         builder = self._builder(prefix, True, is_mxfp4=True)
-        return methods.HybridFp4GptOssMoE(builder, layer.moe_config)
+        return HybridFp4GptOssMoE(builder, layer.moe_config)
 
 
 class _ListedInSideFile(ModelOptMixedConfig):

@@ -6,14 +6,18 @@ import pytest
 import torch
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    get_and_maybe_dequant_weights,
+    kNvfp4DynamicToken,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
+from vllm.model_executor.models.qwen3_dspark import DSparkMarkovHead
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.vllm import methods
+from hybrid_fp4.vllm import linear_method, moe_method
 from tests.in_vllm.layers import (
     EXPERTS,
     HIDDEN,
@@ -148,6 +152,46 @@ def test_experts_in_w4a4(exporter):
     assert relative_error(y, served.experts_result(x, index, weights, stacks, mode="fp4")) < 0.02
 
 
+@exporters
+@pytest.mark.parametrize("gain", [8, 1000], ids=["one scale", "too far apart for one"])
+def test_w4a4_does_not_depend_on_the_split_of_the_experts(exporter, gain):
+    stacks, x = served.random_stacks(EXPERTS, HIDDEN, 32), inputs(HIDDEN)
+    scales = [served.INPUT_SCALE / 3] * (EXPERTS - 1) + [served.INPUT_SCALE / 3 * gain]
+    index = torch.arange(len(x), dtype=torch.int32)[:, None] % EXPERTS
+
+    def result(*place):
+        with on_rank(*place, activations="fp4"):
+            runner = build_experts(config_of(exporter), 32)
+            layer = fill_experts(runner, stacks, input_scales=scales)
+        assert layer.nvfp4.experts.down_proj.calibrated == (gain == 8)
+        return layer.forward_modular(x, torch.ones(len(x), 1), index)
+
+    assert torch.equal(result(0, 2, True) + result(1, 2, True), result())
+
+
+@exporters
+def test_experts_whose_input_scales_are_placeholders(exporter):
+    """As in MiniMax M3.1. With a scale of 1, inputs this small would all round to zero."""
+    stacks, x = served.random_stacks(EXPERTS, HIDDEN, 32), inputs(HIDDEN) / 4096
+    with on_rank(activations="fp4"):
+        runner = build_experts(config_of(exporter), 32, qat_activation_key=kNvfp4DynamicToken)
+        layer = fill_experts(runner, stacks, input_scales=[1.0] * EXPERTS)
+    index, weights = random_routing(len(x), "cpu", EXPERTS)
+    y = layer.forward_modular(x, weights, index.int())
+    assert 0.02 < relative_error(y, served.experts_result(x, index, weights, stacks)) < 0.3
+
+
+def test_dsparks_head_gathers_its_rows():
+    parts, x = served.random_parts([128], HIDDEN), inputs(HIDDEN)
+    with on_rank():
+        head = DSparkMarkovHead(128, 128, HIDDEN, "draft", config_of("modelopt", ignore=[]), True)
+        fill(head.markov_w2, parts)
+    index = torch.rand(len(x), 128).argsort()[:, :5]
+    logits, values = x.new_zeros(len(x), 128), x.new_zeros(index.shape)
+    found = head.apply_bias_gathered(x, logits, values, index).gather(1, index)
+    assert relative_error(found, served.linear_result(x, parts).gather(1, index)) < 0.01
+
+
 def test_dynamic_layers_follow_the_names_that_a_model_gives_them():
     listed = ["old.q_proj", "old.k_proj", "old.v_proj", "old.gate_proj", "old.out"]
     with on_rank(activations="fp4"):
@@ -166,7 +210,8 @@ def test_dynamic_layers_follow_the_names_that_a_model_gives_them():
 
 def test_a_layer_holds_its_weight_once_and_is_warmed(monkeypatch):
     warmed = []
-    monkeypatch.setattr(methods, "warmup", lambda *args, **kwargs: warmed.append((*args, kwargs)))
+    for module in (linear_method, moe_method):
+        monkeypatch.setattr(module, "warmup", lambda *args, **named: warmed.append((*args, named)))
     with on_rank(allow_fp8=True):
         dense = linear.ReplicatedLinear(HIDDEN, 8, False, quant_config=config_of("modelopt"))
         fill(dense, served.random_parts([8], HIDDEN))
@@ -179,8 +224,6 @@ def test_a_layer_holds_its_weight_once_and_is_warmed(monkeypatch):
         (dense.nvfp4, 8, {"dtype": torch.bfloat16}),
         (experts.nvfp4, 8, {"dtype": torch.bfloat16, "top_k": 3}),
     ]
-    with pytest.raises(fp4.UnsupportedError, match="cannot reload"):
-        dense.quant_method.process_weights_after_loading(dense)
 
 
 def test_latent_attention_reads_the_exact_weight():
@@ -218,22 +261,3 @@ def test_other_layers_keep_vllms_methods():
         assert method(mixed, "attn", attention) == "CompressedTensorsKVCacheMethod"
         assert method(plain, "attn", attention) == "ModelOptKVCacheMethod"
         assert method(plain, "lm_head") == "UnquantizedLinearMethod"
-
-
-def test_refusals():
-    config = config_of("modelopt")
-    with on_rank(), pytest.raises(fp4.UnsupportedError, match="input size of o_proj is 24"):
-        linear.RowParallelLinear(24, 8, quant_config=config, prefix="o_proj")
-    with on_rank(0, 2), pytest.raises(fp4.UnsupportedError, match="enable-expert-parallel"):
-        build_experts(config, 48, has_bias=True)
-    with on_rank() as engine, pytest.raises(fp4.UnsupportedError, match="cannot offload"):
-        engine.offload_config.uva.cpu_offload_gb = 1
-        build_experts(config, 32)
-    with pytest.raises(fp4.UnsupportedError, match="swap_weight_nibbles"):
-        config_of("modelopt", swap_weight_nibbles=True)
-    with on_rank() as engine, pytest.raises(NotImplementedError, match="EPLB"):
-        engine.parallel_config.enable_eplb = True
-        build_experts(config, 32, enable_eplb=True)
-    config.online_quantization_config = object()
-    with on_rank(), pytest.raises(fp4.UnsupportedError, match="no --quantization-config"):
-        config.get_quant_method(linear.ReplicatedLinear(HIDDEN, 8), "o_proj")

@@ -1,0 +1,173 @@
+"""Our method for vLLM's routed experts. As with linear layers, ours becomes `layer.nvfp4`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kNvfp4Dynamic,
+    kNvfp4DynamicToken,
+)
+
+from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.epilogue import ACTIVATIONS, Activation, ClampedSwiGLU
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE
+from hybrid_fp4.vllm import parameters, refusals
+from hybrid_fp4.vllm.building import Builder
+from hybrid_fp4.warming import warmup
+
+_BIASES = ("w13_bias", "w2_bias")
+
+
+class HybridFp4MoE(FusedMoEMethodBase):
+    def __init__(self, builder: Builder, moe: Any) -> None:
+        super().__init__(moe)
+        refusals.check_experts(builder.name, moe)
+        self.builder = _as_trained(builder, moe.qat_activation_key)
+        self.activation = self._activation()
+        # Each rank's experts get the tokens of all data-parallel ranks.
+        tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+        self.max_tokens = tokens * moe.dp_size * moe.pcp_size
+
+    def _activation(self) -> Activation:
+        return _activation(self.builder, self.moe)
+
+    def maybe_roundup_sizes(self, hidden: int, inner: int, *_: Any) -> tuple[int, int]:
+        """Rounds a rank's share up to whole blocks. The last ranks are then padded with zeros."""
+        self.builder.require_blocks("hidden size", hidden)
+        self.builder.require_blocks("intermediate size", inner * self.moe.tp_size)
+        if inner % (block := self.builder.block):
+            if self.moe.has_bias:
+                raise UnsupportedError(
+                    f"{self.builder.name} has biases, so a rank's intermediate size must be a "
+                    f"multiple of {block}, got {inner}; use --enable-expert-parallel"
+                )
+            self.moe.tp_shard_with_padding = True
+        return hidden, round_up(inner, block)
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        weight_loader: Callable[..., None],
+        **_: Any,
+    ) -> None:
+        count, hidden, inner = num_experts, hidden_size, intermediate_size_per_partition
+        halves = 2 if self.moe.is_act_and_mul else 1
+        stacks = {
+            "w13_": self.builder.unfilled((count, halves * inner, hidden), (count, halves)),
+            "w2_": self.builder.unfilled((count, hidden, inner), (count,)),
+        }
+
+        def as_parameter(data: torch.Tensor, **attributes: Any) -> torch.nn.Parameter:
+            parameter = torch.nn.Parameter(data, requires_grad=False)
+            vars(parameter).update({"weight_loader": weight_loader} | attributes)
+            return parameter
+
+        for prefix, tensors in stacks.items():
+            for part, data in tensors.items():
+                if part == INPUT_SCALE:
+                    data = data.new_full((layer.global_num_experts, *data.shape[1:]), torch.nan)
+                    parameter = as_parameter(data, weight_loader=_load_input_scale)
+                else:
+                    # This tells vLLM's loader whether to cut the tensor among ranks.
+                    kind = "group" if part in (CODES, BLOCK_SCALES) else "tensor"
+                    parameter = as_parameter(data, quant_method=kind)
+                parameters.register(layer, self.builder, prefix, part, parameter)
+        if self.moe.has_bias:
+            for name, rows in zip(_BIASES, (halves * inner, hidden), strict=True):
+                bias = torch.zeros(count, rows, dtype=params_dtype)
+                layer.register_parameter(name, as_parameter(bias))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        w13, w2 = (parameters.take(layer, self.builder, prefix) for prefix in ("w13_", "w2_"))
+        if self.moe.tp_rank * layer.intermediate_size_per_partition >= self.moe.intermediate_size:
+            # This rank holds only padding, and scales of zero would be taken for damage.
+            for tensors in (w13, w2):
+                tensors[BLOCK_SCALES].fill_(1)
+        biases: Any = parameters.pop(layer, _BIASES) if self.moe.has_bias else None
+        layer.nvfp4 = self.builder.experts(
+            w13,
+            w2,
+            biases,
+            layer.expert_map,
+            activation=self.activation,
+            weights_on_input=layer.apply_router_weight_on_input,
+        )
+        warmup(layer.nvfp4, self.max_tokens, dtype=layer.params_dtype, top_k=layer.top_k)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Returns None: only vLLM's modular kernels need such a config."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """vLLM runs the shared experts itself, and adds up the ranks' results."""
+        return layer.nvfp4(x, topk_ids, topk_weights)
+
+
+class HybridFp4ModelOptMoE(HybridFp4MoE):
+    """vLLM's loader knows ModelOpt's layouts of scales only if "ModelOpt" is in the class name."""
+
+    def uses_weight_scale_2_pattern(self) -> bool:
+        return True
+
+
+def _activation(builder: Builder, moe: Any) -> Activation:
+    name, limit = moe.activation.value, moe.swiglu_limit
+    if limit is None:
+        if (plain := name.removesuffix("_no_mul")) in ACTIVATIONS:
+            return plain
+    elif name == "silu":
+        return ClampedSwiGLU(limit)
+    elif name == "swigluoai_uninterleave":
+        alpha = 1.0 if moe.swiglu_alpha is None else moe.swiglu_alpha
+        return ClampedSwiGLU(limit, alpha, moe.swiglu_beta or 0.0)
+    clamped = "" if limit is None else " with a limit"
+    raise UnsupportedError(f"{builder.name} uses {name}{clamped}, which hybrid_fp4 cannot serve")
+
+
+def _as_trained(builder: Builder, activation_key: Any) -> Builder:
+    """A model's code may know how its experts' inputs were quantized better than the checkpoint."""
+    if activation_key in (None, kNvfp4Dynamic) or builder.is_mxfp4:
+        return builder
+    if activation_key != kNvfp4DynamicToken:
+        raise UnsupportedError(
+            f"{builder.name} was trained for inputs in {activation_key}, which hybrid_fp4 cannot "
+            "serve"
+        )
+    scheme = builder.scheme
+    scheme = scheme._replace(has_dynamic_inputs=scheme.reads_input_scale(builder.name))
+    return replace(builder, scheme=scheme, has_placeholder_scales=True)
+
+
+def _load_input_scale(
+    param: torch.Tensor,
+    loaded_weight: torch.Tensor,
+    weight_name: str,
+    shard_id: str,
+    expert_id: int,
+    return_success: bool = False,
+) -> bool:
+    """Replaces vLLM's loader, which would skip the experts of other ranks."""
+    scales = param.data[expert_id]
+    target = scales if shard_id == "w2" else scales[int(shard_id == "w3")]
+    target.copy_(loaded_weight.reshape(()))
+    return True
+
+
+# Without this, some models would call the loader with no expert.
+vars(_load_input_scale)["supports_moe_loading"] = True

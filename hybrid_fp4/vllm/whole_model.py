@@ -1,0 +1,64 @@
+"""What is done to a whole model, after vLLM has built it and before its weights are loaded.
+
+vLLM shows a quantization method only single layers, so we wrap its `create_model` to see the rest.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
+
+from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.vllm.linear_method import HybridFp4Linear
+from hybrid_fp4.vllm.moe_method import HybridFp4MoE
+from hybrid_fp4.vllm.options import NAME
+
+
+@functools.cache
+def install() -> None:
+    """Models without the flag pass through unchanged."""
+    create_model = BaseModelLoader.create_model
+
+    @functools.wraps(create_model)
+    def create_and_prepare(
+        loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+    ) -> torch.nn.Module:
+        model = create_model(loader, vllm_config, model_config, *args, **kwargs)
+        if model_config.quantization == NAME:
+            prepare(model, vllm_config)
+        return model
+
+    BaseModelLoader.create_model = create_and_prepare
+
+
+def prepare(model: torch.nn.Module, engine: Any) -> None:
+    for name, layer in model.named_modules():
+        if _bypasses_us(layer):
+            raise UnsupportedError(
+                f"this model runs the FP4 weights of {name} by its own {type(layer).__name__}, "
+                f"which does not use --quantization {NAME}; leave the flag out"
+            )
+    model.add_module(NAME, _NoReloading())
+
+
+def _bypasses_us(layer: torch.nn.Module) -> bool:
+    """Some models choose their experts' method themselves, without asking the config."""
+    if isinstance(getattr(layer, "quant_method", None), (HybridFp4Linear, HybridFp4MoE)):
+        return False
+    stem = "weight" if isinstance(layer, (LinearBase, ParallelLMHead)) else "w13_weight"
+    # The checkpoints that we accept hold bytes only where they hold FP4 codes.
+    return any(
+        name in (stem, f"{stem}_packed") and parameter.dtype == torch.uint8
+        for name, parameter in layer.named_parameters(recurse=False)
+    )
+
+
+class _NoReloading(torch.nn.Module, WeightReloadValidator):
+    """vLLM asks this before it touches any weight, so the engine goes on serving."""
+
+    def validate_weight_reload(self) -> None:
+        raise UnsupportedError("hybrid_fp4 cannot reload weights; start a new engine")

@@ -1,0 +1,110 @@
+"""What is refused while vLLM builds a model, before any request can depend on it."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+from vllm.config import WeightTransferConfig
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
+
+import hybrid_fp4 as fp4
+from hybrid_fp4.vllm import refusals, whole_model
+from tests.in_vllm.layers import HIDDEN, build_experts, config_of, on_rank
+
+pytestmark = pytest.mark.usefixtures("process_group")
+
+
+def refused(words):
+    return pytest.raises(fp4.UnsupportedError, match=words)
+
+
+def build_linear():
+    return linear.ReplicatedLinear(HIDDEN, 8, quant_config=config_of("modelopt"))
+
+
+def test_sizes_and_options():
+    config = config_of("modelopt")
+    with on_rank(), pytest.raises(fp4.UnsupportedError, match="input size of o_proj is 24"):
+        linear.RowParallelLinear(24, 8, quant_config=config, prefix="o_proj")
+    with on_rank(0, 2), pytest.raises(fp4.UnsupportedError, match="enable-expert-parallel"):
+        build_experts(config, 48, has_bias=True)
+    with on_rank() as engine, pytest.raises(fp4.UnsupportedError, match="cannot offload"):
+        engine.offload_config.uva.cpu_offload_gb = 1
+        build_experts(config, 32)
+    with pytest.raises(fp4.UnsupportedError, match="swap_weight_nibbles"):
+        config_of("modelopt", swap_weight_nibbles=True)
+    with on_rank() as engine, pytest.raises(NotImplementedError, match="EPLB"):
+        engine.parallel_config.enable_eplb = True
+        build_experts(config, 32, enable_eplb=True)
+    config.online_quantization_config = object()
+    with on_rank(), pytest.raises(fp4.UnsupportedError, match="no --quantization-config"):
+        config.get_quant_method(linear.ReplicatedLinear(HIDDEN, 8), "o_proj")
+
+
+def test_batch_invariance(monkeypatch):
+    with on_rank(), refused("VLLM_BATCH_INVARIANT"):
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+        build_linear()
+
+
+def test_a_load_format_of_repacked_tensors():
+    with on_rank() as engine, refused("--load-format sharded_state"):
+        engine.load_config.load_format = "sharded_state"
+        build_linear()
+
+
+def test_weight_transfer():
+    with on_rank() as engine, refused("--weight-transfer-config"):
+        engine.weight_transfer_config = WeightTransferConfig(backend="sparse_nccl")
+        build_linear()
+
+
+def test_flags_that_choose_other_kernels(monkeypatch):
+    monkeypatch.setattr(refusals, "_logger", logger := mock.Mock())
+    with on_rank() as engine:
+        build_linear()
+        assert not logger.warning_once.called
+        engine.kernel_config.linear_backend = engine.kernel_config.moe_backend = "marlin"
+        with refused("leave out --moe-backend marlin"):
+            build_experts(config_of("modelopt"), 32)
+    assert "--linear-backend does not apply" in logger.warning_once.call_args.args[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"pcp_size": 2, "all2all_backend": "allgather_reducescatter"}, "context parallelism"),
+        ({"dp_size": 2, "all2all_backend": "deepep_low_latency"}, "backend deepep_low_latency"),
+    ],
+)
+def test_ways_to_exchange_tokens(changes, words):
+    with on_rank(0, 2, True), refused(words):
+        moe = build_experts(config_of("modelopt"), 32).moe_config
+        moe.moe_parallel_config = dataclasses.replace(moe.moe_parallel_config, **changes)
+        refusals.check_experts("mlp.experts", moe)
+
+
+def test_experts_trained_for_another_format_of_inputs():
+    with on_rank(), refused("was trained for inputs in"):
+        build_experts(config_of("modelopt"), 32, qat_activation_key=kMxfp8Dynamic)
+
+
+class ChoosesItsOwnMethod(RoutedExperts):
+    """As the experts of Muse Spark and Nemotron Shortcut do, which need a GPU."""
+
+    def _get_quant_method(self, prefix, quant_config, moe_config):
+        with skip_checkpoint_backend_selection():
+            return modelopt.ModelOptNvFp4FusedMoE(quant_config, moe_config)
+
+
+def test_experts_that_would_not_reach_our_kernels():
+    with on_rank() as engine, refused("routed_experts by its own ChoosesItsOwnMethod"):
+        experts = build_experts(config_of("modelopt"), 32, routed_experts_cls=ChoosesItsOwnMethod)
+        whole_model.prepare(torch.nn.Sequential(build_linear(), experts), engine)
