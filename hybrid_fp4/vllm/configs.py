@@ -10,13 +10,21 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import modelopt, mxfp4
-from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors, schemes
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4,
     compressed_tensors_moe_w4a8_mxfp4,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_nvfp4 as compressed_moe,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    CompressedTensorsW4A4Fp4,
+    CompressedTensorsW4A4Mxfp4,
+)
+from vllm.model_executor.layers.quantization.modelopt import (
+    ModelOptLinearMethod,
+    ModelOptNvFp4FusedMoE,
 )
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
@@ -45,6 +53,7 @@ from hybrid_fp4.vllm.options import NAME, read_options
 whole_model.install()
 
 _LAYERS = "quantized_layers"
+_NVFP4_MOE = compressed_moe.CompressedTensorsW4A4Nvfp4MoEMethod
 _MXFP4_MOE = (
     compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod,
     compressed_tensors_moe_w4a8_mxfp4.CompressedTensorsW4A8Mxfp4MoEMethod,
@@ -82,15 +91,15 @@ class _WithOurMethods:
         # vLLM's NVFP4 methods would look for a kernel of their own, and fail where there is none.
         with skip_checkpoint_backend_selection():
             method = vllms_choice(layer, prefix)
-        if isinstance(method, modelopt.ModelOptLinearMethod) and method.spec.weight == kNvfp4Static:
+        if isinstance(method, ModelOptLinearMethod) and method.spec.weight == kNvfp4Static:
             return HybridFp4Linear(self._builder(prefix, method.spec.activation is None))
-        if isinstance(getattr(layer, "scheme", None), schemes.CompressedTensorsW4A4Fp4):
+        if isinstance(getattr(layer, "scheme", None), CompressedTensorsW4A4Fp4):
             return HybridFp4Linear(self._builder(prefix, vars(layer).pop("scheme").use_a16))
-        if isinstance(method, modelopt.ModelOptNvFp4FusedMoE):
+        if isinstance(method, ModelOptNvFp4FusedMoE):
             return HybridFp4ModelOptMoE(self._builder(prefix, method.use_a16), method.moe)
-        if isinstance(method, compressed_moe.CompressedTensorsW4A4Nvfp4MoEMethod):
+        if isinstance(method, _NVFP4_MOE):
             return HybridFp4MoE(self._builder(prefix, method.use_a16), method.moe)
-        if isinstance(getattr(layer, "scheme", None), schemes.CompressedTensorsW4A4Mxfp4):
+        if isinstance(getattr(layer, "scheme", None), CompressedTensorsW4A4Mxfp4):
             del layer.scheme
             return HybridFp4Linear(self._builder(prefix, True, is_mxfp4=True))
         if isinstance(method, _MXFP4_MOE):

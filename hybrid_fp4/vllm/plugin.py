@@ -6,9 +6,8 @@ So it only registers a name. All that depends on vLLM's version is imported once
 from typing import Any
 
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.vllm.hooks import require_hooks
 from hybrid_fp4.vllm.options import NAME
-
-TESTED_VERSION = "0.35.0"
 
 
 def register() -> None:
@@ -28,13 +27,11 @@ def register() -> None:
         def override_quantization_method(
             cls, settings: Any, user_quant: str | None, *_: Any, **__: Any
         ) -> str | None:
-            if user_quant != NAME:
-                return None
-            _check_version()
-            return NAME
+            return NAME if user_quant == NAME else None
 
         @classmethod
         def from_config(cls, settings: dict[str, Any]) -> Any:
+            require_hooks()
             from hybrid_fp4.vllm.configs import config_for
 
             return config_for(settings)
@@ -46,14 +43,3 @@ def register() -> None:
                 f"--quantization {NAME} needs an NVFP4 checkpoint, and this one is not quantized; "
                 "make one with hybrid_fp4.quantize_model and save_pretrained"
             )
-
-
-def _check_version() -> None:
-    import vllm
-
-    series = TESTED_VERSION.split(".")[:2]
-    if vllm.__version__.split(".")[:2] != series:
-        raise UnsupportedError(
-            f"--quantization {NAME} needs vLLM {'.'.join(series)}, and this is {vllm.__version__}; "
-            f"install vllm=={TESTED_VERSION}, or leave the flag out"
-        )

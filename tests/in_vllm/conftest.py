@@ -44,7 +44,15 @@ else:
     }
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also start the slow engines")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        slow = [item for item in items if item.get_closest_marker("full_only")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
     reason = "needs the GPU hidden: set CUDA_VISIBLE_DEVICES=" if HAS_GPU else "needs a GPU"
     for item in items:
         if bool(item.get_closest_marker("gpu")) != HAS_GPU:

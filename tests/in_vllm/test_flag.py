@@ -1,16 +1,22 @@
 """What the entry point does with the flag, and without it."""
 
+import inspect
 import json
 import pickle
 import shutil
+import sys
 
 import pytest
 import vllm
 from vllm.config import LoadConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe import routed_experts
+from vllm.model_executor.layers.quantization.online import requantization
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.vllm import hooks
 from tests.support.checkpoints import DATA
+from tests.support.helpers import ROOT
 
 
 def quant_config(export, flag=None):
@@ -27,11 +33,30 @@ def test_the_flag_alone_selects_us(export):
     assert pickle.loads(pickle.dumps(ours)).nvfp4_scheme == ours.nvfp4_scheme
 
 
-def test_another_version_matters_only_with_the_flag(monkeypatch):
+def test_a_later_version_is_not_refused_by_its_number(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "9.1.0")
+    assert type(quant_config("modelopt", "hybrid_fp4")).__module__.startswith("hybrid_fp4.")
+
+
+def test_a_missing_import_is_named_and_matters_only_with_the_flag(monkeypatch):
+    monkeypatch.delitem(sys.modules, "hybrid_fp4.vllm.configs", raising=False)
+    monkeypatch.delattr(requantization, "skip_checkpoint_backend_selection")
     assert quant_config("modelopt").get_name() == "modelopt_fp4"
-    with pytest.raises(fp4.UnsupportedError, match=r"needs vLLM \S+, and this is 9\.1\.0"):
+    with pytest.raises(fp4.UnsupportedError, match=r"in vLLM \S+: .*'skip_checkpoint_backend_sel"):
         quant_config("modelopt", "hybrid_fp4")
+
+
+def test_a_hook_that_vllm_no_longer_calls_is_named(monkeypatch, tmp_path):
+    source = inspect.getsource(routed_experts).replace("maybe_roundup_sizes", "padded_sizes")
+    (tmp_path / "later.py").write_text(source)
+    monkeypatch.setattr(routed_experts, "__file__", str(tmp_path / "later.py"))
+    with pytest.raises(fp4.UnsupportedError, match="experts does not use maybe_roundup_sizes"):
+        quant_config("modelopt", "hybrid_fp4")
+
+
+def test_the_pinned_release_is_the_one_that_errors_recommend():
+    pinned = (ROOT / "tests/in_vllm/requirements.txt").read_text().split()
+    assert f"vllm=={hooks.NEWEST_TESTED}" in pinned
 
 
 def test_a_checkpoint_that_is_not_quantized():
