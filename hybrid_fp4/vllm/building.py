@@ -11,6 +11,7 @@ from hybrid_fp4.api.quantize import concat
 from hybrid_fp4.checkpoint import mxfp4, nvfp4, w4a4
 from hybrid_fp4.checkpoint.quant_config import Scheme
 from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales
@@ -25,7 +26,7 @@ from hybrid_fp4.nn.state_dict.modelopt import (
     StoredMatrix,
     check_part,
 )
-from hybrid_fp4.vllm.layers import K_MULTIPLE, RankExperts, RankLinear, Window, padded
+from hybrid_fp4.vllm.layers import K_MULTIPLE, DualLinear, RankExperts, RankLinear, Window, padded
 from hybrid_fp4.vllm.options import Options
 
 
@@ -82,8 +83,17 @@ class Builder:
             BLOCK_SCALES: torch.full((*outer, k // self.block), mxfp4.NAN_BYTE, dtype=torch.uint8),
         }
 
-    def linear(self, tensors: StoredMatrix, widths: Sequence[int], window: Window) -> RankLinear:
-        """`widths` has the number of rows of each merged part. Any rows after them give zeros."""
+    def linear(
+        self,
+        tensors: StoredMatrix,
+        widths: Sequence[int],
+        window: Window,
+        activation: Activation | None = None,
+    ) -> RankLinear:
+        """`widths` has the number of rows of each merged part. Any rows after them give zeros.
+
+        With an `activation`, the parts are gate and up, and the layer returns their gated product.
+        """
         mode = "16bit" if self.is_mxfp4 else self._mode(tensors[INPUT_SCALE][: len(widths)])
         weights, input_scales, first = [], [], 0
         for index, width in enumerate(widths):
@@ -92,15 +102,18 @@ class Builder:
             weights.append(weight)
             input_scales += [] if input_scale is None else [input_scale]
             first += width
-        weight = _merged(weights)
-        linear = Linear(
-            padded(weight, len(tensors[CODES]), round_up(weight.shape[-1], K_MULTIPLE)),
+        k = round_up(weights[0].shape[-1], K_MULTIPLE)
+        settings: dict[str, Any] = {
             # The parts read one quantized input, and the largest scale clips it for none of them.
-            input_scale=max(input_scales, default=None),
-            activations=mode,
-            allow_fp8=self.options.allow_fp8,
-        )
-        return RankLinear(linear, window)
+            "input_scale": max(input_scales, default=None),
+            "activations": mode,
+            "allow_fp8": self.options.allow_fp8,
+        }
+        if activation is not None:
+            gate, up = (padded(weight, widths[0], k) for weight in weights)
+            return RankLinear(DualLinear(gate, up, activation, **settings), window)
+        weight = padded(_merged(weights), len(tensors[CODES]), k)
+        return RankLinear(Linear(weight, **settings), window)
 
     def experts(
         self,

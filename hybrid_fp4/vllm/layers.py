@@ -1,14 +1,18 @@
 """One rank's part of a layer, as vLLM calls it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
+from hybrid_fp4.api.gemm import dual_gemm
 from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales, rowmajor_scales
 from hybrid_fp4.nn import Experts, Linear
+from hybrid_fp4.nn.inputs import like_input, operand
+from hybrid_fp4.nn.projection import Projection
 
 K_MULTIPLE = 32
 """The PTX kernels decline any other K."""
@@ -27,6 +31,34 @@ class Window(NamedTuple):
     @property
     def blocks(self) -> range:
         return range(self.start // self.block, ceil_div(self.stop, self.block))
+
+
+class DualLinear(Linear):
+    """The gate of an MLP, which holds the up projection and runs both in one `dual_gemm`."""
+
+    _assignable = (*Linear._assignable, "activation")
+
+    def __init__(
+        self, gate: NVFP4Tensor, up: NVFP4Tensor, activation: Activation, **settings: Any
+    ) -> None:
+        super().__init__(gate, **settings)
+        self.up, self.activation = Projection(up, None), activation
+
+    def multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`bias` is the gate's, followed by the up projection's."""
+        a, width = operand(x, self.activations, self), self.out_features
+        y = dual_gemm(
+            a,
+            self.current_weight(),
+            self.up.current_weight(),
+            bias=None if bias is None else (bias[:width], bias[width:]),
+            activation=self.activation,
+            out_dtype=out_dtype or x.dtype,
+            allow_fp8=self.allow_fp8,
+        )
+        return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
 
 
 class RankLinear(torch.nn.Module):

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
 from vllm.model_executor.utils import refill_derived
 
+from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import has_row_scales, rowmajor_scales
@@ -29,6 +30,9 @@ from hybrid_fp4.warming import warmup
 
 @register_weight_loader_v2_supported_method
 class HybridFp4Linear(LinearMethodBase):
+    activation: Activation | None = None
+    """Set if the layer is the gate and up of an MLP, and is to apply the MLP's activation too."""
+
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
@@ -74,7 +78,7 @@ class HybridFp4Linear(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         tensors = parameters.take(layer, self.builder, "")
-        layer.nvfp4 = self.builder.linear(tensors, self.widths, self.window)
+        layer.nvfp4 = self.builder.linear(tensors, self.widths, self.window, self.activation)
         if getattr(layer, "_retain_weight_for_gather", False):
             self._keep_for_gathering(layer)
         # Some models read `weight.device`. This is the layer's own buffer, and no copy.

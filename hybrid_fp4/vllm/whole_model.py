@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME
@@ -42,6 +43,9 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
                 f"this model runs the FP4 weights of {name} by its own {type(layer).__name__}, "
                 f"which does not use --quantization {NAME}; leave the flag out"
             )
+    # An adapter adds to gate and up before the activation.
+    if engine.lora_config is None:
+        fuse_gated_mlps(model)
     model.add_module(NAME, _NoReloading())
 
 

@@ -6,6 +6,7 @@ A process has one vLLM platform, so it runs either the tests marked `gpu` or the
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -83,3 +84,47 @@ def process_group(tmp_path_factory):
     yield
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
+
+
+NEED_TORCHVISION = [
+    "llama4.image_processing_llama4",
+    "qwen2_vl.image_processing_qwen2_vl",
+    "qwen2_vl.video_processing_qwen2_vl",
+    "qwen3_vl.video_processing_qwen3_vl",
+]
+
+
+@pytest.fixture
+def load_in_vllm(monkeypatch, process_group):
+    """Builds and loads a model as a worker does, with no engine around it."""
+    from vllm import _cpu_ops
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.fused_moe import config as moe_config
+    from vllm.model_executor.model_loader import get_model
+
+    for name in NEED_TORCHVISION:
+        monkeypatch.setitem(sys.modules, f"transformers.models.{name}", mock.MagicMock())
+    # Loading calls these. None of them touches an NVFP4 weight.
+    monkeypatch.setattr(torch.ops._C, "static_scaled_fp8_quant", lambda *_: None, raising=False)
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    monkeypatch.setattr(_cpu_ops, "causal_conv1d_weight_pack", lambda weight: weight)
+    # On a CPU, vLLM 0.35 refuses experts with no gate.
+    platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
+    monkeypatch.setattr(moe_config, "current_platform", platform)
+
+    def load(folder, activations="auto", **arguments):
+        config = EngineArgs(
+            str(folder),
+            quantization="hybrid_fp4",
+            skip_tokenizer_init=True,
+            language_model_only=True,
+            enforce_eager=True,
+            max_model_len=64,
+            additional_config={"hybrid_fp4": {"activations": activations}},
+            **arguments,
+        ).create_engine_config()
+        with set_current_vllm_config(config):
+            return get_model(vllm_config=config)
+
+    return load

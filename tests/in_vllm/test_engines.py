@@ -92,7 +92,8 @@ def test_compressed_tensors_on_two_ranks_with_expert_parallelism(tmp_path):
         for weights in engine.collective_rpc("our_weights"):
             shapes = [shape for shape, _ in weights.values()]
             attention = [[96, 64], [64, 32]]
-            assert shapes == [*attention, [80, 64], [64, 64], *attention, [2, 64, 32]]
+            # The first MLP is fused, so its weight is the gate alone.
+            assert shapes == [*attention, [40, 64], [64, 64], *attention, [2, 64, 32]]
         assert engine.collective_rpc("count_loaded_codes") == [0, 0]
         answers = generate(engine)
     finally:

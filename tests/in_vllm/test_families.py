@@ -3,57 +3,13 @@
 The models are only loaded, since most need compiled ops to run.
 """
 
-import sys
-from unittest import mock
 
 import pytest
 import torch
-from vllm import _cpu_ops
-from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe import config as moe_config
-from vllm.model_executor.model_loader import get_model
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.nn.projection import Projection
 from tests.support.checkpoints import DATA, nvfp4_layers, with_listed_dynamic_layers
-
-pytestmark = pytest.mark.usefixtures("process_group")
-
-NEED_TORCHVISION = [
-    "llama4.image_processing_llama4",
-    "qwen2_vl.image_processing_qwen2_vl",
-    "qwen2_vl.video_processing_qwen2_vl",
-    "qwen3_vl.video_processing_qwen3_vl",
-]
-
-
-@pytest.fixture
-def load_in_vllm(monkeypatch):
-    for name in NEED_TORCHVISION:
-        monkeypatch.setitem(sys.modules, f"transformers.models.{name}", mock.MagicMock())
-    # Loading calls these. None of them touches an NVFP4 weight.
-    monkeypatch.setattr(torch.ops._C, "static_scaled_fp8_quant", lambda *_: None, raising=False)
-    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
-    monkeypatch.setattr(_cpu_ops, "causal_conv1d_weight_pack", lambda weight: weight)
-    # On a CPU, vLLM refuses experts with no gate.
-    platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
-    monkeypatch.setattr(moe_config, "current_platform", platform)
-
-    def load(folder, **options):
-        config = EngineArgs(
-            str(folder),
-            quantization="hybrid_fp4",
-            skip_tokenizer_init=True,
-            language_model_only=True,
-            enforce_eager=True,
-            max_model_len=64,
-            additional_config={"hybrid_fp4": options},
-        ).create_engine_config()
-        with set_current_vllm_config(config):
-            return get_model(vllm_config=config)
-
-    return load
 
 
 def nvfp4_rows(model):

@@ -85,6 +85,16 @@ def test_merged_parts_keep_their_global_scales(device, mode, scheme, k):
         assert_close(part, wanted_part, 0.51)
 
 
+@pytest.mark.parametrize("mode", ["16bit", "fp4"])
+def test_gate_and_up_as_one_gemm(device, mode):
+    parts, x = served.random_parts([40, 40], 48), inputs(5, 48, device)
+    bias = torch.randn(80).bfloat16()
+    with as_while_loading():
+        layer = builder(mode).linear(merged(parts, device=device), [40, 40], Window(0, 48), "silu")
+    gate, up = (served.linear_result(x, parts, mode) + bias).chunk(2, 1)
+    assert_close(layer(x, bias.to(device)).cpu(), torch.nn.functional.silu(gate) * up, 1)
+
+
 def test_equal_global_scales_stay_one_number_and_padding_rows_give_zeros():
     parts = [fp4.quantize(torch.randn(8, 32), 0.01) for _ in range(3)]
     tensors, x = merged(parts), inputs(3, 32, "cpu")
@@ -181,9 +191,10 @@ def test_in_a_cuda_graph_after_warmup(monkeypatch):
         assert_close(mixed.cpu(), wanted, 2)
 
 
-def test_a_padded_linear_is_traced_whole():
-    parts = served.random_parts([16, 8], 48)
-    layer = builder("fp4").linear(merged(parts), [16, 8], Window(0, 48))
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_padded_linear_is_traced_whole(activation):
+    parts = served.random_parts([16, 16], 48)
+    layer = builder("fp4").linear(merged(parts), [16, 16], Window(0, 48), activation)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for x in (inputs(3, 48, "cpu"), inputs(7, 48, "cpu")):
         assert torch.equal(compiled(x), layer(x))
