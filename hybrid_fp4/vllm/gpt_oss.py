@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.epilogue import Activation, ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm.moe_method import HybridFp4MoE
@@ -25,10 +24,8 @@ class HybridFp4GptOssMoE(HybridFp4MoE):
         # vLLM's own kernels fix these numbers too.
         return ClampedSwiGLU(7.0, 1.702, 1.0)
 
-    def maybe_roundup_sizes(self, hidden: int, inner: int, *_: Any) -> tuple[int, int]:
-        self.builder.require_blocks("hidden size", hidden)
-        self.builder.require_blocks("intermediate size", inner * self.moe.tp_size)
-        return hidden, round_up(inner, self.builder.block)
+    def _split_in_whole_blocks(self, inner: int) -> None:
+        """vLLM does so by itself for this method, with biases and adapters too."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         # The loader does not write the last ranks' padding, whose scales would count as missing.

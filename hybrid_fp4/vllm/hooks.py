@@ -32,6 +32,13 @@ NAMES_IN_USE = {
         "tp_shard_with_padding",
         "uses_weight_scale_2_pattern",
     ),
+    f"{_LAYERS}.fused_moe.modular_kernel": ("expects_unquantized_inputs", "workspace_shapes"),
+    f"{_LAYERS}.fused_moe.runner.moe_runner": ("moe_kernel",),
+    f"{_LAYERS}.fused_moe.experts.lora_experts_mixin": (
+        "_lora_context",
+        "apply_w13_lora",
+        "apply_w2_lora",
+    ),
     f"{_LOADER}.base_loader": ("create_model",),
     f"{_LOADER}.utils": ("apply_vllm_mapper", "process_weights_after_loading"),
 }

@@ -85,15 +85,16 @@ class RankExperts(torch.nn.Module):
         super().__init__()
         self.experts = experts
         if expert_map is not None:
-            # vLLM routes a padding token to expert -1, which reads this last entry.
+            # vLLM routes a padding token to expert -1, or one past the last. Both read this entry.
             expert_map = functional.pad(expert_map, (0, 1), value=-1)
             expert_map = expert_map.to(experts.up_proj.codes.device, torch.int32)
         self.register_buffer("local_index", expert_map, persistent=False)
 
+    def local(self, index: torch.Tensor) -> torch.Tensor:
+        return index if self.local_index is None else self.local_index[index]
+
     def forward(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if self.local_index is not None:
-            index = self.local_index[index]
-        return self.experts(x, index, weights)
+        return self.experts(x, self.local(index), weights)
 
 
 def padded(weight: NVFP4Tensor, rows: int, k: int) -> NVFP4Tensor:

@@ -16,7 +16,7 @@ from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.epilogue import ACTIVATIONS, Activation, ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE
-from hybrid_fp4.vllm import parameters, refusals
+from hybrid_fp4.vllm import modular, parameters, refusals
 from hybrid_fp4.vllm.building import Builder
 from hybrid_fp4.warming import warmup
 
@@ -29,6 +29,7 @@ class HybridFp4MoE(FusedMoEMethodBase):
         refusals.check_experts(builder.name, moe)
         self.builder = _as_trained(builder, moe.qat_activation_key)
         self.activation = self._activation()
+        self.is_modular = modular.is_needed(moe)
         # Each rank's experts get the tokens of all data-parallel ranks.
         tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         self.max_tokens = tokens * moe.dp_size * moe.pcp_size
@@ -36,18 +37,28 @@ class HybridFp4MoE(FusedMoEMethodBase):
     def _activation(self) -> Activation:
         return _activation(self.builder, self.moe)
 
-    def maybe_roundup_sizes(self, hidden: int, inner: int, *_: Any) -> tuple[int, int]:
+    def maybe_roundup_sizes(self, hidden: int, inner: int, *others: Any) -> tuple[int, int]:
         """Rounds a rank's share up to whole blocks. The last ranks are then padded with zeros."""
         self.builder.require_blocks("hidden size", hidden)
         self.builder.require_blocks("intermediate size", inner * self.moe.tp_size)
-        if inner % (block := self.builder.block):
-            if self.moe.has_bias:
-                raise UnsupportedError(
-                    f"{self.builder.name} has biases, so a rank's intermediate size must be a "
-                    f"multiple of {block}, got {inner}; use --enable-expert-parallel"
-                )
-            self.moe.tp_shard_with_padding = True
-        return hidden, round_up(inner, block)
+        if (exchanged := super().maybe_roundup_sizes(hidden, inner, *others)[0]) != hidden:
+            raise UnsupportedError(
+                f"this --all2all-backend would pad the hidden size of {self.builder.name} from "
+                f"{hidden} to {exchanged}; use allgather_reducescatter"
+            )
+        if inner % self.builder.block:
+            self._split_in_whole_blocks(inner)
+        return hidden, round_up(inner, self.builder.block)
+
+    def _split_in_whole_blocks(self, inner: int) -> None:
+        # vLLM would still split biases and adapters evenly.
+        if self.moe.has_bias or self.moe.is_lora_enabled:
+            extras = "biases" if self.moe.has_bias else "LoRA"
+            raise UnsupportedError(
+                f"{self.builder.name} has {extras}, so a rank's intermediate size must be a "
+                f"multiple of {self.builder.block}, got {inner}; use --enable-expert-parallel"
+            )
+        self.moe.tp_shard_with_padding = True
 
     def create_weights(
         self,
@@ -99,12 +110,20 @@ class HybridFp4MoE(FusedMoEMethodBase):
             biases,
             layer.expert_map,
             activation=self.activation,
-            weights_on_input=layer.apply_router_weight_on_input,
+            weights_on_input=layer.apply_router_weight_on_input and not self.is_modular,
         )
+        if self.is_modular:
+            self.moe_quant_config = modular.QUANT_CONFIG
+            self.moe_kernel = modular.kernel_for(self.moe, layer.nvfp4)
+            # vLLM reads the number of experts and the device off these.
+            layer.w13_weight = layer.w2_weight = layer.nvfp4.experts.down_proj.codes
+        if self.moe.is_lora_enabled:
+            unfused = self.moe_kernel.fused_experts.unfused
+            unfused.warm_up(self.max_tokens * layer.top_k, layer.params_dtype)
         warmup(layer.nvfp4, self.max_tokens, dtype=layer.params_dtype, top_k=layer.top_k)
 
-    def get_fused_moe_quant_config(self, layer: Any) -> None:
-        """Returns None: only vLLM's modular kernels need such a config."""
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        return modular.QUANT_CONFIG
 
     def apply(
         self,
@@ -115,8 +134,22 @@ class HybridFp4MoE(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """vLLM runs the shared experts itself, and adds up the ranks' results."""
-        return layer.nvfp4(x, topk_ids, topk_weights)
+        if not self.is_modular:
+            # vLLM runs the shared experts itself, and adds up the ranks' results.
+            return layer.nvfp4(x, topk_ids, topk_weights)
+        return self.moe_kernel.apply(
+            hidden_states=x,
+            w1=layer.w13_weight,
+            w2=layer.w2_weight,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
 
 
 class HybridFp4ModelOptMoE(HybridFp4MoE):

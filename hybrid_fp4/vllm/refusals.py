@@ -2,7 +2,9 @@
 
 from typing import Any, NoReturn
 
+import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 from hybrid_fp4.core.errors import UnsupportedError
@@ -19,6 +21,15 @@ _REPACKED_FORMATS = (
     "runai_streamer_sharded",
     "sharded_state",
     "tensorizer",
+)
+_ALL_GATHER = "allgather_reducescatter"
+# These too deliver one row for each token, with its picks. The others group rows by expert, move
+# experts between ranks, or are for other GPUs.
+_ROW_EXCHANGES = (
+    "deepep_high_throughput",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
 )
 
 
@@ -43,17 +54,17 @@ def check_experts(name: str, moe: Any) -> None:
     """Checks the `FusedMoEConfig` of the layer `name`."""
     if moe.moe_backend != "auto":
         _refuse(f"runs {name} on its own kernels, so leave out --moe-backend {moe.moe_backend}")
-    if moe.is_lora_enabled:
-        _refuse(f"cannot run LoRA on a model with experts, such as {name}")
+    if get_current_vllm_config().parallel_config.use_ubatching:
+        _refuse(f"cannot overlap two batches in {name}; leave out --enable-dbo and --ubatch-size")
     parallel = moe.moe_parallel_config
-    if parallel.use_all2all_kernels:
-        if parallel.pcp_size > 1:
-            _refuse("cannot combine prefill context parallelism with expert parallelism")
-        if parallel.all2all_backend != "allgather_reducescatter":
+    if parallel.use_all2all_kernels and (backend := parallel.all2all_backend) != _ALL_GATHER:
+        if backend not in _ROW_EXCHANGES:
             _refuse(
-                f"cannot use --all2all-backend {parallel.all2all_backend}; "
-                "use allgather_reducescatter"
+                f"cannot use --all2all-backend {backend}, which has its own layout of tokens or "
+                f"experts; use {_ALL_GATHER} or one of {', '.join(_ROW_EXCHANGES)}"
             )
+        if moe.in_dtype != torch.bfloat16:
+            _refuse(f"needs --dtype bfloat16 with --all2all-backend {backend}")
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,7 +1,9 @@
 """Runs an engine, and holds its log-probabilities against those of `load_model`."""
 
+import contextlib
+
 import torch
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
 
 from hybrid_fp4.checkpoint.quant_config import read_scheme
 from hybrid_fp4.nn.state_dict.modelopt import GLOBAL_SCALE
@@ -23,6 +25,19 @@ SMALL_ENGINE = {
         },
     },
 }
+ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
+
+
+@contextlib.contextmanager
+def running(folder, **options):
+    """An eager engine on the CPU, in this process."""
+    engine = LLM(
+        str(folder), skip_tokenizer_init=True, **{"enforce_eager": True} | ENGINE | options
+    )
+    try:
+        yield engine
+    finally:
+        engine.llm_engine.engine_core.shutdown()
 
 
 def uneven_export(exporter):
@@ -51,9 +66,10 @@ def mean_gap(model, answers):
     return sum(gaps) / len(gaps)
 
 
-def generate(engine):
+def generate(engine, **options):
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=TOP, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling)
+    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    results = engine.generate(prompts, sampling, **options)
     answers = []
     for prompt, result in zip(PROMPTS, results, strict=True):
         (output,) = result.outputs

@@ -1,11 +1,6 @@
 """Whole engines, against `load_model`. Each takes long to start, and so covers several things."""
 
 import json
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 
 import pytest
 import torch
@@ -17,19 +12,16 @@ from vllm.platforms.cpu import CpuPlatform
 import hybrid_fp4 as fp4
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
 from tests.in_vllm.engines import (
-    NEW_TOKENS,
+    ENGINE,
     PROMPTS,
-    SMALL_ENGINE,
-    TOP,
     assert_matches,
     generate,
     uneven_export,
 )
+from tests.in_vllm.servers import serving
 from tests.support.checkpoints import DATA, tiny_tokenizer
 from tests.support.mxfp4 import gpt_oss_export
 from tests.support.served import as_stored
-
-ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
 
 
 @pytest.fixture
@@ -152,46 +144,8 @@ def save_mixed_export(folder):
     return model
 
 
-@pytest.fixture
-def address():
-    """It stays bound, so no other program is given this port while the server starts."""
-    with socket.socket() as placeholder:
-        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        placeholder.bind(("127.0.0.1", 0))
-        yield placeholder.getsockname()
-
-
-def test_a_server_of_a_mixed_checkpoint(tmp_path, address):
+def test_a_server_of_a_mixed_checkpoint(tmp_path):
     model = save_mixed_export(tmp_path)
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path]
-    command += ["--enforce-eager", "--host", address[0], "--port", str(address[1])]
-    for name, value in ENGINE.items():
-        command += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
-    body = {"prompt": PROMPTS[0], "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": TOP}
-    request = urllib.request.Request(
-        "http://{}:{}/v1/completions".format(*address),
-        json.dumps(body | {"ignore_eos": True}).encode(),
-        {"Content-Type": "application/json"},
-    )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen(command) as server:
-        try:
-            while not is_listening(address):
-                assert server.poll() is None, "the server has exited"
-                time.sleep(0.5)
-            with opener.open(request) as reply:
-                answer = json.load(reply)["choices"][0]["logprobs"]
-        finally:
-            server.terminate()
-
-    def number(word):
-        return int(word.strip().removeprefix("w"))
-
-    steps = [{number(w): value for w, value in step.items()} for step in answer["top_logprobs"]]
-    answers = [(PROMPTS[0], list(map(number, answer["tokens"])), steps)]
+    with serving(tmp_path) as server:
+        answers = [server.complete(PROMPTS[0])]
     assert_matches(answers, model, fp4.load_model(DATA / "modelopt"), 0.01)
-
-
-def is_listening(address):
-    with socket.socket() as client:
-        return client.connect_ex(address) == 0

@@ -3,7 +3,6 @@
 The models are only loaded, since most need compiled ops to run.
 """
 
-
 import pytest
 import torch
 

@@ -1,13 +1,18 @@
 """MXFP4 checkpoints under the flag. Whole engines are in `test_engines.py`."""
 
+from unittest import mock
+
 import pytest
 import torch
+from vllm.config import LoRAConfig
+from vllm.lora.layers import FusedMoE3DWithLoRA
 from vllm.model_executor.layers import linear
 from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.vllm import configs
+from tests.in_vllm import lora_stand_ins
 from tests.in_vllm.layers import EXPERTS, HIDDEN, build_experts, on_rank
 from tests.support import mxfp4
 from tests.support.helpers import relative_error
@@ -69,31 +74,63 @@ def test_the_ranks_experts_add_up(layout, ranks, expert_parallel):
     total = 0
     for rank in range(ranks):
         with on_rank(rank, ranks, expert_parallel):
-            layer = gpt_oss_experts(gate_up, down, biases) if is_gpt_oss else experts(gate_up, down)
+            runner = (
+                gpt_oss_experts(gate_up, down, biases) if is_gpt_oss else experts(gate_up, down)
+            )
+            layer = runner.routed_experts
             layer.quant_method.process_weights_after_loading(layer)
         total += layer.forward_modular(x, weights, index.int()).double()
-    both = torch.einsum("tk,tpnk->tpn", x.double(), mxfp4.decoded(*gate_up)[index])
+    matrices = mxfp4.decoded(*gate_up), mxfp4.decoded(*down)
+    wanted = interleaved_result(x, index, weights, matrices, biases, is_gpt_oss)
+    assert relative_error(total, wanted) < 0.01
+
+
+def test_lora_on_gpt_oss(monkeypatch):
+    """Its adapters alternate gate and up along the rows, as its weights do."""
+    lora_stand_ins.install(monkeypatch)
+    weights = mxfp4.random_mxfp4(EXPERTS, 192, HIDDEN), mxfp4.random_mxfp4(EXPERTS, HIDDEN, 96)
+    biases = [torch.randn(EXPERTS, rows).half() for rows in (192, HIDDEN)]
+    a = [torch.randn(EXPERTS, 8, k).half() / 8 for k in (HIDDEN, 96)]
+    b = [torch.randn(EXPERTS, n, 8).half() / 8 for n in (192, HIDDEN)]
+    x, (index, picks) = torch.randn(5, HIDDEN).half(), random_routing(5, "cpu", EXPERTS)
+    total = 0
+    for rank in range(2):
+        with on_rank(rank, 2) as engine:
+            engine.lora_config = config = LoRAConfig(max_lora_rank=8, lora_dtype=x.dtype)
+            runner = gpt_oss_experts(*weights, biases, params_dtype=x.dtype)
+            runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
+            layer = FusedMoE3DWithLoRA(runner)
+            layer.create_lora_weights(1, config, mock.Mock(architectures=["GptOssForCausalLM"]))
+            layer.set_lora(0, a, b)
+            layer.set_mapping(lora_stand_ins.wrapper_for(config, [1] * len(x)))
+        total += runner.routed_experts.forward_modular(x, picks.float(), index.int()).double()
+    merged = [mxfp4.decoded(*weights[i]) + b[i].double() @ a[i].double() for i in range(2)]
+    assert relative_error(total, interleaved_result(x, index, picks, merged, biases, True)) < 0.002
+
+
+def interleaved_result(x, index, weights, matrices, biases, is_gpt_oss):
+    both = torch.einsum("tk,tpnk->tpn", x.double(), matrices[0][index])
     gate, up = (both + biases[0][index]).unflatten(-1, (-1, 2)).unbind(-1)
     hidden = torch.nn.functional.silu(gate) * up
     if is_gpt_oss:
         gate = gate.clamp(max=7)
         hidden = gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
-    outputs = torch.einsum("tpk,tpnk->tpn", hidden, mxfp4.decoded(*down)[index]) + biases[1][index]
-    assert relative_error(total, (outputs * weights[..., None]).sum(1)) < 0.01
+    outputs = torch.einsum("tpk,tpnk->tpn", hidden, matrices[1][index]) + biases[1][index]
+    return (outputs * weights[..., None]).sum(1)
 
 
 def experts(gate_up, down):
-    layer, tensors = build_experts(compressed_config(), 96).routed_experts, {}
+    runner, tensors = build_experts(compressed_config(), 96), {}
     for part, name in enumerate(("weight_packed", "weight_scale")):
         stacks = {"gate": gate_up[part][:, 0::2], "up": gate_up[part][:, 1::2], "down": down[part]}
         for own, stack in stacks.items():
             tensors |= {f"{expert}.{own}_proj.{name}": stack[expert] for expert in range(EXPERTS)}
-    assert list(layer.load_weights(tensors.items()))
-    return layer
+    assert list(runner.load_weights(tensors.items()))
+    return runner
 
 
-def gpt_oss_experts(gate_up, down, biases):
-    options = {"has_bias": True, "activation": "swigluoai"}
+def gpt_oss_experts(gate_up, down, biases, **options):
+    options |= {"has_bias": True, "activation": "swigluoai"}
     config = configs.config_for(dict(mxfp4.GPT_OSS_SETTINGS))
     runner = build_experts(config, 96, routed_experts_cls=GptOssRoutedExperts, **options)
     for prefix, stacks in {"w13": (*gate_up, biases[0]), "w2": (*down, biases[1])}.items():
@@ -101,7 +138,7 @@ def gpt_oss_experts(gate_up, down, biases):
             parameter = getattr(runner.routed_experts, name := f"{prefix}_{part}")
             for expert, tensor in enumerate(stack):
                 parameter.weight_loader(parameter, tensor, name, f"gpt_oss_{prefix}", expert)
-    return runner.routed_experts
+    return runner
 
 
 def test_dummy_weights():

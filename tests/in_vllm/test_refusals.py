@@ -1,13 +1,12 @@
 """What is refused while vLLM builds a model, before any request can depend on it."""
 
-import dataclasses
 from unittest import mock
 
 import pytest
 import torch
-from vllm.config import WeightTransferConfig
+from vllm.config import LoRAConfig, WeightTransferConfig
 from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import RoutedExperts, all2all_utils
 from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
@@ -78,17 +77,34 @@ def test_flags_that_choose_other_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"pcp_size": 2, "all2all_backend": "allgather_reducescatter"}, "context parallelism"),
-        ({"dp_size": 2, "all2all_backend": "deepep_low_latency"}, "backend deepep_low_latency"),
-    ],
+    "backend",
+    ["deepep_low_latency", "deepep_v2", "nixl_ep", "mooncake_ep", "moonep", "alltoall_batched"],
 )
-def test_ways_to_exchange_tokens(changes, words):
-    with on_rank(0, 2, True), refused(words):
-        moe = build_experts(config_of("modelopt"), 32).moe_config
-        moe.moe_parallel_config = dataclasses.replace(moe.moe_parallel_config, **changes)
-        refusals.check_experts("mlp.experts", moe)
+def test_all_to_all_back_ends_with_other_layouts(backend):
+    with on_rank(0, 2, True) as engine, refused(f"cannot use --all2all-backend {backend}"):
+        engine.parallel_config.all2all_backend = backend
+        build_experts(config_of("modelopt"), 32, dp_size=2)
+
+
+def test_types_and_sizes_that_deepep_cannot_send(monkeypatch):
+    # DeepEP is not installed, so vLLM's rule for it cannot be imported.
+    monkeypatch.setattr(all2all_utils, "maybe_roundup_layer_hidden_size", lambda *_: 256)
+    for dtype, words in ((torch.float16, "--dtype bfloat16"), (torch.bfloat16, "from 64 to 256")):
+        with on_rank(0, 2, True) as engine, refused(words):
+            engine.parallel_config.all2all_backend = "deepep_high_throughput"
+            build_experts(config_of("modelopt"), 32, dp_size=2, params_dtype=dtype)
+
+
+def test_overlapped_batches():
+    with on_rank() as engine, refused("--enable-dbo"):
+        engine.parallel_config.enable_dbo = True
+        build_experts(config_of("modelopt"), 32)
+
+
+def test_lora_on_experts_that_ranks_split_inside_a_block():
+    with on_rank(0, 2) as engine, refused("has LoRA, so .* multiple of 16, got 24"):
+        engine.lora_config = LoRAConfig()
+        build_experts(config_of("modelopt"), 48)
 
 
 def test_experts_trained_for_another_format_of_inputs():

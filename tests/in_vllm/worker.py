@@ -7,6 +7,7 @@ import gc
 
 import torch
 from vllm import _cpu_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
 
 def write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
@@ -39,6 +40,21 @@ def attention(*, query, key_cache, value_cache, output, query_start_loc, seq_len
         output[first:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
 
 
+def gather_unevenly(communicator, tensors, dim=0, sizes=None):
+    everyones = [None] * communicator.world_size
+    torch.distributed.all_gather_object(everyones, tensors, communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*everyones, strict=True)]
+
+
+def scatter_sums_unevenly(communicator, tensor, dim=-1, sizes=None):
+    total = tensor.float()
+    torch.distributed.all_reduce(total, group=communicator.cpu_group)
+    return total.split(sizes, dim)[communicator.rank_in_group].to(tensor.dtype)
+
+
+# Data parallelism needs these two, which vLLM has only for GPUs.
+CpuCommunicator.all_gatherv = gather_unevenly
+CpuCommunicator.reduce_scatterv = scatter_sums_unevenly
 torch.ops._C.init_cpu_memory_env = lambda *_: None
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache

@@ -14,6 +14,7 @@ from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE,
 from hybrid_fp4.vllm import building, plugin
 from hybrid_fp4.vllm.layers import Window
 from hybrid_fp4.vllm.options import Options, read_options
+from hybrid_fp4.vllm.unfused import UnfusedExperts
 from tests.support import served
 from tests.support.helpers import CLAMPED, captured, relative_error
 from tests.support.layers import assert_close, random_routing
@@ -142,6 +143,19 @@ def test_experts_with_padding_and_biases(device, mode, scheme, activation):
         assert_close(layer(x, *routing).cpu(), wanted, 2)
     else:  # One value on the other side of a tie moves a quantized row by a whole code.
         assert relative_error(layer(x, *routing).cpu(), wanted) < 0.02
+
+
+@pytest.mark.parametrize("mode", ["16bit", "fp4"])
+def test_the_steps_that_lora_needs_give_what_the_whole_layer_does(device, mode):
+    stacks = served.random_stacks(EXPERTS, HIDDEN, 48)
+    own = stacked([stack[1::2] for stack in stacks], device=device)
+    layer = builder(mode).experts(*own, None, torch.tensor([-1, 0, -1, 1], dtype=torch.int32))
+    steps = UnfusedExperts(layer, 48)
+    steps.warm_up(32, torch.bfloat16)
+    x, (index, weights) = inputs(9, HIDDEN, device), random_routing(9, device, EXPERTS)
+    rows = steps.down(steps.activate(steps.gate_and_up(x, index)), index, weights)
+    assert not rows[index % 2 == 0].any()
+    assert relative_error(rows.sum(1), layer(x, index, weights)) < (0.05 if mode == "fp4" else 0.01)
 
 
 def test_a_rank_adds_only_its_own_experts(device):
