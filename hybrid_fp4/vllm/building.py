@@ -14,7 +14,7 @@ from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
-from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales
+from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn import Experts, Linear
 from hybrid_fp4.nn.input_scales import is_calibrated
 from hybrid_fp4.nn.state_dict.modelopt import (
@@ -112,7 +112,8 @@ class Builder:
         if activation is not None:
             gate, up = (padded(weight, widths[0], k) for weight in weights)
             return RankLinear(DualLinear(gate, up, activation, **settings), window)
-        weight = padded(_merged(weights), len(tensors[CODES]), k)
+        # Each row gets a global scale even if the parts agree, since after a reload they may not.
+        weight = padded(concat(weights) if len(weights) > 1 else weights[0], len(tensors[CODES]), k)
         return RankLinear(Linear(weight, **settings), window)
 
     def experts(
@@ -211,12 +212,3 @@ def _select(tensors: StoredMatrix, matrix: Any, scale: Any) -> StoredMatrix:
         part: tensor[matrix if part in (CODES, BLOCK_SCALES) else scale]
         for part, tensor in tensors.items()
     }
-
-
-def _merged(parts: list[NVFP4Tensor]) -> NVFP4Tensor:
-    """Joins the parts. It keeps one global scale if they agree on it, and else one for each row."""
-    if len(parts) == 1:
-        return parts[0]
-    whole, scale = concat(parts), parts[0].global_scale
-    agree = all(not has_row_scales(part) and part.global_scale == scale for part in parts)
-    return NVFP4Tensor(whole.data, whole.scales, scale) if agree else whole

@@ -29,11 +29,13 @@ from vllm.model_executor.layers.quantization.modelopt import (
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
-from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped, kNvfp4Static
+from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from hybrid_fp4.checkpoint.quant_config import (
     COMPRESSED_TENSORS,
+    MODELOPT,
     SIDE_FILE,
     Scheme,
     find_settings,
@@ -44,7 +46,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import OLDEST_CAPABILITY
 from hybrid_fp4.vllm import refusals, whole_model
 from hybrid_fp4.vllm.building import Builder
-from hybrid_fp4.vllm.gpt_oss import HybridFp4GptOssMoE
+from hybrid_fp4.vllm.gpt_oss import GptOssMxfp4MoE, GptOssNvfp4MoE
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME, read_options
@@ -65,6 +67,7 @@ class _WithOurMethods:
     nvfp4_scheme: Scheme
     online_quantization_config: Any
     packed_modules_mapping: dict[str, list[str]]
+    is_for_gpt_oss = False
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
@@ -76,7 +79,11 @@ class _WithOurMethods:
     def maybe_update_config(self, model: str, hf_config: Any = None, revision: Any = None) -> None:
         """The side file may hold a key that changes what the tensors mean."""
         super().maybe_update_config(model, hf_config, revision)  # type: ignore[misc]
-        self.nvfp4_scheme = _scheme(self.nvfp4_settings, _read_side_file(model, revision))
+        self._read_checkpoint(hf_config, _read_side_file(model, revision))
+
+    def _read_checkpoint(self, hf_config: Any, side_file: dict[str, Any]) -> None:
+        self.nvfp4_scheme = _scheme(self.nvfp4_settings, side_file)
+        self.is_for_gpt_oss = getattr(hf_config, "model_type", None) == "gpt_oss"
 
     def apply_vllm_mapper(self, mapper: Any) -> None:
         """vLLM calls this where its model names layers differently from the checkpoint."""
@@ -96,7 +103,8 @@ class _WithOurMethods:
         if isinstance(getattr(layer, "scheme", None), CompressedTensorsW4A4Fp4):
             return HybridFp4Linear(self._builder(prefix, vars(layer).pop("scheme").use_a16))
         if isinstance(method, ModelOptNvFp4FusedMoE):
-            return HybridFp4ModelOptMoE(self._builder(prefix, method.use_a16), method.moe)
+            kind = GptOssNvfp4MoE if self.is_for_gpt_oss else HybridFp4ModelOptMoE
+            return kind(self._builder(prefix, method.use_a16), method.moe)
         if isinstance(method, _NVFP4_MOE):
             return HybridFp4MoE(self._builder(prefix, method.use_a16), method.moe)
         if isinstance(getattr(layer, "scheme", None), CompressedTensorsW4A4Mxfp4):
@@ -126,11 +134,17 @@ class _WithOurMethods:
         )
 
 
-class ModelOptConfig(_WithOurMethods, modelopt.ModelOptNvFp4Config):
+class _ForModelOpt(_WithOurMethods):
+    def get_checkpoint_weight_mapper(self) -> Any:
+        mapper = super().get_checkpoint_weight_mapper()  # type: ignore[misc]
+        return mapper | GptOssNvfp4MoE.mapper() if self.is_for_gpt_oss else mapper
+
+
+class ModelOptConfig(_ForModelOpt, modelopt.ModelOptNvFp4Config):
     pass
 
 
-class ModelOptMixedConfig(_WithOurMethods, modelopt.ModelOptMixedPrecisionConfig):
+class ModelOptMixedConfig(_ForModelOpt, modelopt.ModelOptMixedPrecisionConfig):
     pass
 
 
@@ -143,7 +157,27 @@ class GptOssConfig(_WithOurMethods, mxfp4.GptOssMxfp4Config):
         if not isinstance(layer, RoutedExperts):
             return super().get_quant_method(layer, prefix)
         builder = self._builder(prefix, True, is_mxfp4=True)
-        return HybridFp4GptOssMoE(builder, layer.moe_config)
+        return GptOssMxfp4MoE(builder, layer.moe_config)
+
+
+class DeepseekV4Config(_WithOurMethods, DeepseekV4FP8Config):
+    """Its linear layers are FP8. Its experts are MXFP4, or NVFP4 where `moe_quant_algo` says so."""
+
+    def _read_checkpoint(self, hf_config: Any, side_file: dict[str, Any]) -> None:
+        experts = getattr(hf_config, "expert_dtype", "fp4")
+        if (hf_config.model_type, experts) != ("deepseek_v4", "fp4"):
+            raise UnsupportedError(
+                f"the checkpoint is {hf_config.model_type} with {experts} experts; of that family "
+                f"--quantization {NAME} runs deepseek_v4 with fp4 experts"
+            )
+        self.nvfp4_scheme = _deepseek_v4_scheme(self.nvfp4_settings, side_file)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts) and self.nvfp4_scheme.has_mxfp4:
+            mapping = self.packed_modules_mapping
+            if not is_layer_skipped(prefix, self.ignored_layers, mapping):
+                return HybridFp4MoE(self._builder(prefix, True, is_mxfp4=True), layer.moe_config)
+        return super().get_quant_method(layer, prefix)
 
 
 class _ListedInSideFile(ModelOptMixedConfig):
@@ -157,13 +191,17 @@ class _ListedInSideFile(ModelOptMixedConfig):
 
     def maybe_update_config(self, model: str, hf_config: Any = None, revision: Any = None) -> None:
         side_file = _read_side_file(model, revision)
-        self.nvfp4_scheme = _scheme(side_file, self.nvfp4_settings)
+        self.nvfp4_settings, stub = side_file, self.nvfp4_settings
+        self._read_checkpoint(hf_config, stub)
         self.__dict__ |= vars(ModelOptMixedConfig.from_config(side_file))
 
 
 def config_for(settings: dict[str, Any]) -> Any:
     config: Any
-    if _is_mixed(settings) and _LAYERS not in settings.get("quantization", settings):
+    if settings.get("quant_method") == DeepseekV4Config.get_name():
+        config = DeepseekV4Config.from_config(settings)
+        config.nvfp4_scheme = _deepseek_v4_scheme(settings, {})
+    elif _is_mixed(settings) and _LAYERS not in settings.get("quantization", settings):
         config = _ListedInSideFile()
     else:
         scheme = _scheme(settings, {})
@@ -198,3 +236,10 @@ def _read_side_file(model: str, revision: str | None) -> dict[str, Any]:
 
 def _scheme(settings: dict[str, Any], others: dict[str, Any]) -> Scheme:
     return read_scheme(find_settings({"quantization_config": settings}, others))
+
+
+def _deepseek_v4_scheme(settings: dict[str, Any], side_file: dict[str, Any]) -> Scheme:
+    """vLLM has renamed the method, and goes by `moe_quant_algo` whatever else the settings list."""
+    if str(settings.get("moe_quant_algo")).upper() == "NVFP4":
+        return _scheme(settings | {"quant_method": MODELOPT, "quant_algo": "NVFP4"}, side_file)
+    return read_scheme(settings | {"quant_method": "fp8", "expert_dtype": "fp4"})

@@ -18,7 +18,7 @@ _LOADER = "vllm.model_executor.model_loader"
 NAMES_IN_USE = {
     "vllm.config.vllm": ("maybe_update_config", "additional_config", "weight_transfer_config"),
     "vllm.config.kernel": ("linear_backend", "linear_backend_per_quant"),
-    "vllm.envs": ("VLLM_BATCH_INVARIANT",),
+    "vllm.envs": ("VLLM_BATCH_INVARIANT", "VLLM_RELOAD_MODE"),
     f"{_LAYERS}.fused_moe.config": (
         "is_lora_enabled",
         "moe_backend",
@@ -40,6 +40,8 @@ NAMES_IN_USE = {
         "apply_w2_lora",
     ),
     f"{_LOADER}.base_loader": ("create_model",),
+    f"{_LOADER}.reload.layerwise": ("_skip_layerwise_reload", "finalize_model_weights"),
+    "vllm.model_executor.models.utils": ("get_checkpoint_weight_mapper",),
     f"{_LOADER}.utils": ("apply_vllm_mapper", "process_weights_after_loading"),
 }
 

@@ -22,7 +22,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import has_row_scales, rowmajor_scales
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES
-from hybrid_fp4.vllm import parameters
+from hybrid_fp4.vllm import parameters, reloading
 from hybrid_fp4.vllm.building import Builder
 from hybrid_fp4.vllm.layers import K_MULTIPLE, Window
 from hybrid_fp4.warming import warmup
@@ -77,13 +77,18 @@ class HybridFp4Linear(LinearMethodBase):
         parameter.data.copy_(whole[:, blocks.start * per_block : blocks.stop * per_block])
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        tensors = parameters.take(layer, self.builder, "")
-        layer.nvfp4 = self.builder.linear(tensors, self.widths, self.window, self.activation)
+        tensors, is_reload = parameters.take(layer, self.builder, ""), reloading.is_reload(layer)
+        reloading.put(
+            layer,
+            self.builder.name,
+            lambda: self.builder.linear(tensors, self.widths, self.window, self.activation),
+        )
         if getattr(layer, "_retain_weight_for_gather", False):
             self._keep_for_gathering(layer)
-        # Some models read `weight.device`. This is the layer's own buffer, and no copy.
-        layer.weight = layer.nvfp4.linear.codes
-        warmup(layer.nvfp4, self.max_tokens, dtype=self.dtype)
+        if not is_reload:
+            # Some models read `weight.device`. This is no copy, and a reload puts a buffer back.
+            layer.register_buffer("weight", layer.nvfp4.linear.codes, persistent=False)
+            warmup(layer.nvfp4, self.max_tokens, dtype=self.dtype)
 
     def _keep_for_gathering(self, layer: Any) -> None:
         """DSpark's draft reads single rows of its head, from row-major tensors of these names."""

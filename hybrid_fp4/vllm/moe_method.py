@@ -16,14 +16,18 @@ from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.epilogue import ACTIVATIONS, Activation, ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE
-from hybrid_fp4.vllm import modular, parameters, refusals
+from hybrid_fp4.vllm import modular, parameters, refusals, reloading
 from hybrid_fp4.vllm.building import Builder
 from hybrid_fp4.warming import warmup
 
-_BIASES = ("w13_bias", "w2_bias")
+BIAS = "bias"
+Loader = Callable[..., Any]
 
 
 class HybridFp4MoE(FusedMoEMethodBase):
+    stems = "w13_", "w2_"
+    """How the names of the parameters begin: those of gate and up, and those of down."""
+
     def __init__(self, builder: Builder, moe: Any) -> None:
         super().__init__(moe)
         refusals.check_experts(builder.name, moe)
@@ -67,56 +71,86 @@ class HybridFp4MoE(FusedMoEMethodBase):
         hidden_size: int,
         intermediate_size_per_partition: int,
         params_dtype: torch.dtype,
-        weight_loader: Callable[..., None],
+        weight_loader: Loader,
         **_: Any,
     ) -> None:
         count, hidden, inner = num_experts, hidden_size, intermediate_size_per_partition
         halves = 2 if self.moe.is_act_and_mul else 1
-        stacks = {
-            "w13_": self.builder.unfilled((count, halves * inner, hidden), (count, halves)),
-            "w2_": self.builder.unfilled((count, hidden, inner), (count,)),
-        }
-
-        def as_parameter(data: torch.Tensor, **attributes: Any) -> torch.nn.Parameter:
-            parameter = torch.nn.Parameter(data, requires_grad=False)
-            vars(parameter).update({"weight_loader": weight_loader} | attributes)
-            return parameter
-
-        for prefix, tensors in stacks.items():
-            for part, data in tensors.items():
+        shapes = (count, halves * inner, hidden), (count, hidden, inner)
+        for stem, shape, scales in zip(
+            self.stems, shapes, ((count, halves), (count,)), strict=True
+        ):
+            for part, data in self.builder.unfilled(shape, scales).items():
                 if part == INPUT_SCALE:
-                    data = data.new_full((layer.global_num_experts, *data.shape[1:]), torch.nan)
-                    parameter = as_parameter(data, weight_loader=_load_input_scale)
-                else:
-                    # This tells vLLM's loader whether to cut the tensor among ranks.
-                    kind = "group" if part in (CODES, BLOCK_SCALES) else "tensor"
-                    parameter = as_parameter(data, quant_method=kind)
-                parameters.register(layer, self.builder, prefix, part, parameter)
-        if self.moe.has_bias:
-            for name, rows in zip(_BIASES, (halves * inner, hidden), strict=True):
-                bias = torch.zeros(count, rows, dtype=params_dtype)
-                layer.register_parameter(name, as_parameter(bias))
+                    data = data.new_full((layer.global_num_experts, *scales[1:]), torch.nan)
+                loader = self._loader(layer, stem, part, weight_loader)
+                # This tells vLLM's loader whether to cut the tensor among ranks.
+                kind = "group" if part in (CODES, BLOCK_SCALES) else "tensor"
+                parameter = _parameter(data, weight_loader=loader, quant_method=kind)
+                parameters.register(layer, self.builder, stem, part, parameter)
+            if self.moe.has_bias:
+                bias = torch.zeros(shape[:2], dtype=params_dtype)
+                loader = self._loader(layer, stem, BIAS, weight_loader)
+                layer.register_parameter(stem + BIAS, _parameter(bias, weight_loader=loader))
+
+    def _loader(self, layer: Any, stem: str, part: str, vllms: Loader) -> Loader:
+        return _load_input_scale if part == INPUT_SCALE else vllms
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        w13, w2 = (parameters.take(layer, self.builder, prefix) for prefix in ("w13_", "w2_"))
+        w13, w2 = (parameters.take(layer, self.builder, stem) for stem in self.stems)
         if self.moe.tp_rank * layer.intermediate_size_per_partition >= self.moe.intermediate_size:
             # This rank holds only padding, and scales of zero would be taken for damage.
             for tensors in (w13, w2):
                 tensors[BLOCK_SCALES].fill_(1)
-        biases: Any = parameters.pop(layer, _BIASES) if self.moe.has_bias else None
-        layer.nvfp4 = self.builder.experts(
-            w13,
-            w2,
-            biases,
-            layer.expert_map,
-            activation=self.activation,
-            weights_on_input=layer.apply_router_weight_on_input and not self.is_modular,
+        biases: Any = None
+        if self.moe.has_bias:
+            biases = parameters.pop(layer, [stem + BIAS for stem in self.stems])
+        settings = {
+            "activation": self.activation,
+            "weights_on_input": layer.apply_router_weight_on_input and not self.is_modular,
+        }
+        is_reload = reloading.is_reload(layer)
+        reloading.put(
+            layer,
+            self.builder.name,
+            lambda: self.builder.experts(w13, w2, biases, layer.expert_map, **settings),
         )
+        if self.is_modular or self.moe.use_ep:
+            self._leave_empty_parameters(layer)
+        if not is_reload:
+            self._start(layer)
+
+    def _leave_empty_parameters(self, layer: Any) -> None:
+        """vLLM's modular kernel reads the number of experts and the device off the weights.
+
+        A reload also goes on looking them up for other ranks' experts, after ours are complete.
+        """
+        codes, name = layer.nvfp4.experts.down_proj.codes, self.builder.name
+        is_here = None if layer.expert_map is None else (layer.expert_map >= 0).tolist()
+
+        def skip_other_ranks(
+            param: torch.Tensor,
+            loaded_weight: torch.Tensor,
+            weight_name: str,
+            shard_id: str,
+            expert_id: int,
+            return_success: bool = False,
+        ) -> bool:
+            if is_here is None or is_here[expert_id]:
+                raise UnsupportedError(f"{name} is loaded already; use vLLM's reload_weights")
+            return False
+
+        for own in ("weight", *(self.builder.scheme.names[part] for part in self.builder.parts)):
+            for stem in HybridFp4MoE.stems:
+                empty = _parameter(
+                    codes.new_empty(len(codes), 0, 0), weight_loader=skip_other_ranks
+                )
+                layer.register_parameter(stem + own, empty)
+
+    def _start(self, layer: Any) -> None:
         if self.is_modular:
             self.moe_quant_config = modular.QUANT_CONFIG
             self.moe_kernel = modular.kernel_for(self.moe, layer.nvfp4)
-            # vLLM reads the number of experts and the device off these.
-            layer.w13_weight = layer.w2_weight = layer.nvfp4.experts.down_proj.codes
         if self.moe.is_lora_enabled:
             unfused = self.moe_kernel.fused_experts.unfused
             unfused.warm_up(self.max_tokens * layer.top_k, layer.params_dtype)
@@ -185,6 +219,12 @@ def _as_trained(builder: Builder, activation_key: Any) -> Builder:
     scheme = builder.scheme
     scheme = scheme._replace(has_dynamic_inputs=scheme.reads_input_scale(builder.name))
     return replace(builder, scheme=scheme, has_placeholder_scales=True)
+
+
+def _parameter(data: torch.Tensor, **attributes: Any) -> torch.nn.Parameter:
+    parameter = torch.nn.Parameter(data, requires_grad=False)
+    vars(parameter).update(attributes)
+    return parameter
 
 
 def _load_input_scale(

@@ -22,6 +22,8 @@ _REPACKED_FORMATS = (
     "sharded_state",
     "tensorizer",
 )
+# These send a checkpoint's tensors whole. The others write into parameters, which we have freed.
+_WHOLE_TRANSFERS = ("inproc", "ipc", "nccl")
 _ALL_GATHER = "allgather_reducescatter"
 # These too deliver one row for each token, with its picks. The others group rows by expert, move
 # experts between ranks, or are for other GPUs.
@@ -42,8 +44,13 @@ def check_engine(engine: Any) -> None:
         _refuse("cannot honour VLLM_BATCH_INVARIANT: its order of summation depends on the batch")
     if (load_format := engine.load_config.load_format) in _REPACKED_FORMATS:
         _refuse(f"cannot use --load-format {load_format}; load the checkpoint itself")
-    if engine.weight_transfer_config is not None:
-        _refuse("takes no --weight-transfer-config")
+    if envs.VLLM_RELOAD_MODE == "direct":
+        _refuse("reloads weights layerwise, so unset VLLM_RELOAD_MODE=direct")
+    if (transfer := engine.weight_transfer_config) and transfer.backend not in _WHOLE_TRANSFERS:
+        _refuse(
+            f"cannot use the {transfer.backend} back end of --weight-transfer-config; use one of "
+            f"{', '.join(_WHOLE_TRANSFERS)}"
+        )
     kernels = engine.kernel_config
     # This is no error, since the FP8 layers of a mixed checkpoint do follow the flag.
     if kernels.linear_backend != "auto" or kernels.linear_backend_per_quant:

@@ -10,13 +10,13 @@ import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME
+from hybrid_fp4.vllm.reloading import ReloadWatcher
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
     # An adapter adds to gate and up before the activation.
     if engine.lora_config is None:
         fuse_gated_mlps(model)
-    model.add_module(NAME, _NoReloading())
+    model.add_module(NAME, ReloadWatcher(model))
 
 
 def _bypasses_us(layer: torch.nn.Module) -> bool:
@@ -59,10 +59,3 @@ def _bypasses_us(layer: torch.nn.Module) -> bool:
         name in (stem, f"{stem}_packed") and parameter.dtype == torch.uint8
         for name, parameter in layer.named_parameters(recurse=False)
     )
-
-
-class _NoReloading(torch.nn.Module, WeightReloadValidator):
-    """vLLM asks this before it touches any weight, so the engine goes on serving."""
-
-    def validate_weight_reload(self) -> None:
-        raise UnsupportedError("hybrid_fp4 cannot reload weights; start a new engine")

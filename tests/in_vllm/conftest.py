@@ -71,6 +71,12 @@ def inspect_models_in_this_process(monkeypatch):
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda job: job())
 
 
+@pytest.fixture(autouse=True)
+def fresh_rotary_embeddings(monkeypatch):
+    """vLLM shares them among a process's models, with the first one's choice of compiled ops."""
+    monkeypatch.setattr("vllm.model_executor.layers.rotary_embedding._ROPE_DICT", {})
+
+
 @pytest.fixture(scope="module")
 def process_group(tmp_path_factory):
     """Of one rank, for tests that start no engine."""

@@ -1,6 +1,7 @@
 """Runs an engine, and holds its log-probabilities against those of `load_model`."""
 
 import contextlib
+import copy
 
 import torch
 from vllm import LLM, SamplingParams
@@ -51,6 +52,19 @@ def uneven_export(exporter):
     return export, scheme
 
 
+def retrained(export):
+    """The same checkpoint with other numbers in every matrix, and in its biases and norms."""
+    export = copy.deepcopy(export)
+    for key, tensor in export.tensors.items():
+        if tensor.dtype == torch.uint8 and "scale" not in key:
+            export.tensors[key] = tensor ^ (torch.randint_like(tensor, 256) & 0x88)
+        elif "input" in key and "scale" in key:  # Merged parts must go on sharing theirs.
+            export.tensors[key] = tensor * 1.5
+        elif tensor.dtype == torch.float32 or "bias" in key or "norm" in key:
+            export.tensors[key] = tensor * (1 + torch.rand(()).item() / 2)
+    return export
+
+
 @torch.no_grad()
 def mean_gap(model, answers):
     """An answer is a prompt, the new tokens, and for each of those the engine's log-probabilities.
@@ -80,8 +94,13 @@ def generate(engine, **options):
     return answers
 
 
+def reload(engine, folder):
+    engine.reset_prefix_cache()
+    engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+
+
 def assert_matches(answers, model, control, limit):
     """`control` is a slightly different model, which shows that the limit can tell them apart."""
     gap, control_gap = mean_gap(model, answers), mean_gap(control, answers)
     print(f"mean gap {gap:.4f}, and {control_gap:.4f} to the control")
-    assert gap < limit < control_gap
+    assert gap < limit < control_gap, (gap, control_gap)

@@ -53,15 +53,20 @@ def build_experts(config, inner, **options):
     return FusedMoEFactory(*sizes, quant_config=config, prefix="mlp.experts", **options)
 
 
-def fill_experts(runner, stacks, biases=None, input_scales=(served.INPUT_SCALE,) * EXPERTS):
-    layer = runner.routed_experts
-    scheme, tensors = layer.quant_config.nvfp4_scheme, {}
+def expert_tensors(stacks, scheme, biases=None, input_scales=(served.INPUT_SCALE,) * EXPERTS):
+    tensors = {}
     for which, name in enumerate(("gate_proj", "up_proj", "down_proj")[-len(stacks) :]):
         for expert, weight in enumerate(stacks[which]):
             for part, tensor in served.as_stored(weight, scheme, input_scales[expert]).items():
                 tensors[f"{expert}.{name}.{scheme.names[part]}"] = tensor
             if biases:
                 tensors[f"{expert}.{name}.bias"] = biases[which][expert]
+    return tensors
+
+
+def fill_experts(runner, stacks, *extras, **named):
+    layer = runner.routed_experts
+    tensors = expert_tensors(stacks, layer.quant_config.nvfp4_scheme, *extras, **named)
     assert list(layer.load_weights(tensors.items()))
     layer.quant_method.process_weights_after_loading(layer)
     return layer

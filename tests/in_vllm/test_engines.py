@@ -16,10 +16,12 @@ from tests.in_vllm.engines import (
     PROMPTS,
     assert_matches,
     generate,
+    reload,
+    retrained,
     uneven_export,
 )
 from tests.in_vllm.servers import serving
-from tests.support.checkpoints import DATA, tiny_tokenizer
+from tests.support.checkpoints import DATA, Export, tiny_tokenizer
 from tests.support.mxfp4 import gpt_oss_export
 from tests.support.served import as_stored
 
@@ -37,9 +39,11 @@ def piecewise_compiler(monkeypatch):
     monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(keep_the_mode))
 
 
-def test_modelopt_in_w4a4_under_vllms_compiler(piecewise_compiler):
+def test_modelopt_in_w4a4_under_vllms_compiler_and_its_reload(piecewise_compiler, tmp_path):
     """In fp16, since each rounding to bf16 can move a quantized input by a whole code."""
-    folder = DATA / "modelopt"
+    folder, new = DATA / "modelopt", retrained(Export(DATA / "modelopt"))
+    new_folder = new.save(tmp_path / "new")
+    new.tensors["model.layers.0.mlp.up_proj.weight_scale"].view(torch.uint8)[0, 0] = 255
     engine = LLM(
         str(folder),
         skip_tokenizer_init=True,
@@ -50,6 +54,11 @@ def test_modelopt_in_w4a4_under_vllms_compiler(piecewise_compiler):
     try:
         (weights,) = engine.collective_rpc("our_weights")
         answers = generate(engine)
+        with pytest.raises(ValueError, match=r"1 of the model's layers kept .*gate_up_proj is dam"):
+            reload(engine, new.save(tmp_path / "damaged"))
+        assert generate(engine) != answers
+        reload(engine, new_folder)
+        new_answers = generate(engine)
     finally:
         engine.llm_engine.engine_core.shutdown()
     assert [mode for _, mode in weights.values()] == ["fp4"] * 7
@@ -60,6 +69,11 @@ def test_modelopt_in_w4a4_under_vllms_compiler(piecewise_compiler):
         fp4.load_model(folder, activations=mode, dtype=torch.float16) for mode in ("fp4", "16bit")
     )
     assert_matches(answers, model, control, 0.008)
+    new_model, control = (
+        fp4.load_model(new_folder, activations=mode, dtype=torch.float16)
+        for mode in ("fp4", "16bit")
+    )
+    assert_matches(new_answers, new_model, control, 0.008)
 
 
 def test_compressed_tensors_on_two_ranks_with_expert_parallelism(tmp_path):

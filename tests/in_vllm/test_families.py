@@ -21,7 +21,15 @@ def nvfp4_rows(model):
 @pytest.mark.filterwarnings("ignore:hybrid_fp4 dequantized")
 @pytest.mark.parametrize(
     "family",
-    ["llama-fp8-attention", "llama4", "minimax", "nemotron-relu2", "qwen3-vl", "qwen3.6-mixed"],
+    [
+        "gpt-oss",
+        "llama-fp8-attention",
+        "llama4",
+        "minimax",
+        "nemotron-relu2",
+        "qwen3-vl",
+        "qwen3.6-mixed",
+    ],
 )
 def test_vllm_loads_the_weights_that_load_model_does(load_in_vllm, family):
     folder = DATA / "families" / family
@@ -44,8 +52,3 @@ def test_the_listed_layers_run_w4a4_with_dynamic_scales(load_in_vllm, kind, tmp_
         }
         attention = {("0", True, "16bit"), ("1", True, "fp4")}
         assert modes == attention | {("0", False, "fp4"), ("1", False, "16bit")}
-
-
-def test_gpt_oss_is_refused(load_in_vllm):
-    with pytest.raises(fp4.UnsupportedError, match=r"mlp\.experts uses swigluoai"):
-        load_in_vllm(DATA / "families/gpt-oss")

@@ -9,7 +9,14 @@ from vllm.lora.request import LoRARequest
 
 import hybrid_fp4 as fp4
 from tests.in_vllm import lora_stand_ins
-from tests.in_vllm.engines import assert_matches, generate, running, uneven_export
+from tests.in_vllm.engines import (
+    assert_matches,
+    generate,
+    reload,
+    retrained,
+    running,
+    uneven_export,
+)
 
 pytestmark = pytest.mark.full_only
 RANK, TARGETS = 8, ["o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -48,12 +55,14 @@ def merged(folder, changes):
     return model
 
 
-def test_requests_with_the_adapter_and_without(monkeypatch, tmp_path):
+def test_requests_with_the_adapter_and_without_after_a_reload(monkeypatch, tmp_path):
     lora_stand_ins.install(monkeypatch)
     export, _ = uneven_export("modelopt")
     folder, changes = export.save(tmp_path / "model"), save_adapter(export, tmp_path / "adapter")
     options = {"enable_lora": True, "max_lora_rank": RANK, "max_num_batched_tokens": 64}
-    with running(folder, dtype="float16", **options) as engine:
+    first = retrained(export).save(tmp_path / "first")
+    with running(first, dtype="float16", **options) as engine:
+        reload(engine, folder)
         adapted = generate(engine, lora_request=LoRARequest("a", 1, str(tmp_path / "adapter")))
         plain = generate(engine)
     dense_changes = {layer: change for layer, change in changes.items() if "experts" not in layer}

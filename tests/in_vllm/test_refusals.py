@@ -59,9 +59,16 @@ def test_a_load_format_of_repacked_tensors():
         build_linear()
 
 
-def test_weight_transfer():
-    with on_rank() as engine, refused("--weight-transfer-config"):
-        engine.weight_transfer_config = WeightTransferConfig(backend="sparse_nccl")
+@pytest.mark.parametrize("backend", ["sparse_nccl", "sparse_disk", "sharded_rdt", "nccl_m2n"])
+def test_weight_transfers_that_write_into_parameters(backend):
+    with on_rank() as engine, refused(f"the {backend} back end"):
+        engine.weight_transfer_config = WeightTransferConfig(backend=backend)
+        build_linear()
+
+
+def test_direct_reloading(monkeypatch):
+    with on_rank(), refused("VLLM_RELOAD_MODE=direct"):
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
         build_linear()
 
 

@@ -79,4 +79,5 @@ class Extension:
         parameters = (
             value for value in gc.get_objects() if issubclass(type(value), torch.nn.Parameter)
         )
-        return sum(value.dtype == torch.uint8 and not value.is_meta for value in parameters)
+        held = [value for value in parameters if value.numel() and not value.is_meta]
+        return sum(value.dtype == torch.uint8 for value in held)

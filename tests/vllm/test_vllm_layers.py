@@ -14,6 +14,7 @@ from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE,
 from hybrid_fp4.vllm import building, plugin
 from hybrid_fp4.vllm.layers import Window
 from hybrid_fp4.vllm.options import Options, read_options
+from hybrid_fp4.vllm.overwriting import overwrite
 from hybrid_fp4.vllm.unfused import UnfusedExperts
 from tests.support import served
 from tests.support.helpers import CLAMPED, captured, relative_error
@@ -96,12 +97,42 @@ def test_gate_and_up_as_one_gemm(device, mode):
     assert_close(layer(x, bias.to(device)).cpu(), torch.nn.functional.silu(gate) * up, 1)
 
 
-def test_equal_global_scales_stay_one_number_and_padding_rows_give_zeros():
+@pytest.mark.parametrize("mode", ["16bit", "fp4"])
+def test_new_weights_take_the_old_addresses(device, mode):
+    """The old parts agree on their global scale, and the new ones do not."""
+    old_parts = [fp4.quantize(torch.randn(8, 32), 0.01) for _ in range(2)]
+    parts, x = served.random_parts([8, 8], 32), inputs(3, 32, device)
+    layer, new = (
+        builder(mode).linear(merged(given, MODELOPT, device, scale), [8, 8], Window(0, 32))
+        for given, scale in ((old_parts, 1.0), (parts, served.INPUT_SCALE))
+    )
+    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    graph, y = captured(lambda: layer(x)) if x.is_cuda else (None, None)
+    overwrite(layer, new, "the.layer")
+    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+    if graph:
+        graph.replay()
+    assert_close((y if graph else layer(x)).cpu(), served.linear_result(x, parts, mode), 0.51)
+
+
+@pytest.mark.parametrize("change", ["global scale for each row", "dynamic scales"])
+def test_new_weights_that_would_need_other_launches_change_nothing(change):
+    def build(weight, input_scale):
+        return fp4.nn.Linear(weight, input_scale=input_scale, activations="fp4")
+
+    layer, x = build(fp4.quantize(torch.randn(8, 32)), 0.01), inputs(3, 32, "cpu")
+    by_row, before = "row" in change, layer(x)
+    new = build(fp4.quantize(torch.randn(8, 32), per_row=by_row), 0.01 * by_row)
+    with pytest.raises(fp4.UnsupportedError, match=change):
+        overwrite(layer, new, "the.layer")
+    assert torch.equal(layer(x), before)
+
+
+def test_padding_rows_give_zeros():
     parts = [fp4.quantize(torch.randn(8, 32), 0.01) for _ in range(3)]
     tensors, x = merged(parts), inputs(3, 32, "cpu")
     tensors[GLOBAL_SCALE][2] = tensors[INPUT_SCALE][2] = torch.nan
     layer = builder("auto").linear(tensors, [8, 8], Window(0, 32))
-    assert layer.linear.global_scale.ndim == 0
     assert_close(layer(x)[:, :16], served.linear_result(x, parts[:2]), 0.51)
     assert layer(x)[:, 16:].tolist() == [[0] * 8] * 3
 

@@ -1,0 +1,130 @@
+"""New weights in a running engine, as reinforcement learning sends them."""
+
+import urllib.error
+
+import pytest
+import torch
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.layerwise import record_metadata_for_reloading
+
+import hybrid_fp4 as fp4
+from tests.in_vllm.engines import (
+    PROMPTS,
+    assert_matches,
+    generate,
+    retrained,
+    running,
+    uneven_export,
+)
+from tests.in_vllm.layers import (
+    EXPERTS,
+    HIDDEN,
+    build_experts,
+    config_of,
+    expert_tensors,
+    fill_experts,
+    on_rank,
+)
+from tests.in_vllm.servers import serving
+from tests.support import served
+from tests.support.checkpoints import DATA, Export, tiny_model, tiny_tokenizer
+from tests.support.layers import assert_close, random_routing
+from tests.support.mxfp4 import gpt_oss_export
+
+
+def our_tensors(model):
+    everything = [*model.named_buffers(remove_duplicate=False), *model.named_parameters()]
+    return {name: tensor for name, tensor in everything if ".nvfp4." in name}
+
+
+def source(kind, folder):
+    if kind == "mxfp4":
+        return gpt_oss_export(folder)
+    if kind == "llama":
+        model = tiny_model("llama", mlp_bias=True, attention_bias=True).bfloat16()
+        fp4.quantize_model(model, ignore=[]).save_pretrained(folder)
+        return Export(folder)
+    return Export(DATA / kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "activations"),
+    [
+        ("compressed-tensors", "fp4"),
+        ("families/gpt-oss", "fp4"),
+        ("llama", "16bit"),
+        ("mxfp4", "16bit"),
+    ],
+)
+def test_a_reload_gives_what_a_new_load_does(load_in_vllm, tmp_path, kind, activations):
+    old = source(kind, tmp_path)
+    new = retrained(old)
+    model = load_in_vllm(old.save(tmp_path), activations)
+    before = {name: (t.data_ptr(), t.clone()) for name, t in our_tensors(model).items()}
+    start_reload(model)
+    model.load_weights(new.tensors.items())
+    finish_reload(model, None, torch.device("cpu"))
+    found, wanted = our_tensors(model), our_tensors(load_in_vllm(new.save(tmp_path), activations))
+    assert found.keys() == wanted.keys() == before.keys()
+    for name, (address, old_values) in before.items():
+        assert found[name].data_ptr() == address and torch.equal(found[name], wanted[name]), name
+        assert not name.endswith("codes") or not torch.equal(found[name], old_values)
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("exporter", ["modelopt", "compressed-tensors"])
+def test_a_rank_is_complete_before_the_other_ranks_experts_arrive(exporter):
+    old, new = (served.random_stacks(EXPERTS, HIDDEN, 32) for _ in range(2))
+    with on_rank(0, 2, True, activations="16bit"):
+        runner = build_experts(config_of(exporter), 32)
+        record_metadata_for_reloading(runner)
+        layer = fill_experts(runner, old)
+    tensors = expert_tensors(new, layer.quant_config.nvfp4_scheme)
+    with pytest.raises(fp4.UnsupportedError, match="loaded already; use vLLM's reload_weights"):
+        list(runner.load_weights(tensors.items()))
+    start_reload(runner)
+    list(runner.load_weights(sorted(tensors.items())))
+    finish_reload(runner, None, torch.device("cpu"))
+    x, (index, weights) = torch.randn(7, HIDDEN).bfloat16(), random_routing(7, "cpu", EXPERTS)
+    wanted = served.experts_result(x, index.where(index < EXPERTS // 2, -1), weights, new)
+    assert_close(layer.forward_modular(x, weights, index.int()), wanted, 2)
+
+
+@pytest.mark.full_only
+def test_a_trainer_updates_an_engine_that_started_with_dummy_weights(tmp_path):
+    export = uneven_export("modelopt")[0]
+    options = {"load_format": "dummy", "weight_transfer_config": {"backend": "inproc"}}
+    with running(DATA / "modelopt", **options) as engine:
+        engine.start_weight_update()
+        engine.update_weights({"update_info": {"weights": export.tensors.items()}})
+        engine.finish_weight_update()
+        answers = generate(engine)
+    assert_matches(
+        answers, fp4.load_model(export.save(tmp_path)), fp4.load_model(DATA / "modelopt"), 0.005
+    )
+
+
+@pytest.mark.full_only
+def test_a_server_of_two_ranks_outlives_a_damaged_reload(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    old = Export(DATA / "modelopt")
+    new, damaged = retrained(old), Export(DATA / "modelopt")
+    del damaged.tensors["model.layers.1.mlp.experts.3.up_proj.weight_scale"]
+    folders = [export.save(tmp_path / str(at)) for at, export in enumerate((old, damaged, new))]
+    tiny_tokenizer().save_pretrained(folders[0])
+    flags = "--tensor-parallel-size", "2", "--enable-expert-parallel", "--no-enable-prefix-caching"
+    with serving(folders[0], *flags) as server:
+
+        def reload(folder):
+            call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            server.post("collective_rpc", call)
+
+        with pytest.raises(urllib.error.HTTPError) as failure:
+            reload(folders[1])
+        assert "kept their old weights" in failure.value.read().decode()
+        kept = [server.complete(PROMPTS[0])]
+        reload(folders[2])
+        renewed = [server.complete(PROMPTS[0])]
+    old_model, new_model = map(fp4.load_model, folders[::2])
+    assert_matches(kept, old_model, new_model, 0.005)
+    assert_matches(renewed, new_model, old_model, 0.005)
