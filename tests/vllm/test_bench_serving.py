@@ -1,0 +1,58 @@
+"""The arithmetic and the arguments of `scripts/bench-serving.py`. `in_vllm/` runs its engines."""
+
+import runpy
+import types
+
+import pytest
+
+from tests.support.helpers import ROOT
+
+bench = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/bench-serving.py")))
+
+
+def test_a_figure_is_repeated_until_three_samples_agree():
+    figure = bench.settle(iter([50, 100, 104, 101, 102, 999]).__next__, 10)
+    assert figure == (102, True, [50, 100, 104, 101, 102])
+    assert bench.settle(iter([100, 110] * 3).__next__, 5)[:2] == (100, False)
+
+
+@pytest.mark.parametrize(
+    ("work", "rate"), [("decode:4x100+10", 400), ("prefill:4x100", 400), ("chat:4x100+101", 202)]
+)
+def test_what_each_kind_of_work_counts(work, rate):
+    def run(_, new):
+        """The first token takes a second, and each further one 10 ms."""
+        return 1 + (new - 1) / 100
+
+    assert bench.sample_rate(run, bench.parse_work(work), 5) == pytest.approx(rate)
+
+
+def test_the_table_has_ratios_and_marks_what_did_not_settle():
+    def result(*figure):
+        return {"figures": {"prefill:1x8": bench.Figure(*figure, [])._asdict()}}
+
+    results = {"ours": result(1500, False), "stock": result(1200, True)}
+    table = bench.table(results, [bench.parse_work("prefill:1x8")])
+    assert table.splitlines()[-1] == "| prefill:1x8 | 1,500 (1.25) unstable | 1,200 |"
+
+
+def test_the_contenders_are_those_that_have_weights():
+    assert bench.parse_arguments(["llama3-8b"]).contenders == list(bench.CONTENDERS)
+    contenders = bench.parse_arguments(["a/model", "--bf16", "a/source"]).contenders
+    assert contenders == ["ours", "ours-fp8", "stock", "bf16"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("a/model --contenders fp8", "needs --fp8 CHECKPOINT"),
+        ("tiny --fp8 a/model", "not with random weights"),
+        ("tiny --work decode:1x8", "is not of the form"),
+        ("tiny --work prefill:0x8", "is not of the form"),
+        ("tiny --engine []", "a JSON object"),
+    ],
+)
+def test_bad_arguments(capsys, words, message):
+    with pytest.raises(SystemExit):
+        bench.parse_arguments(words.split())
+    assert message in capsys.readouterr().err
