@@ -114,6 +114,11 @@ def test_lora_on_experts_that_ranks_split_inside_a_block():
         build_experts(config_of("modelopt"), 48)
 
 
+def test_gpt_oss_in_the_nvfp4_of_compressed_tensors():
+    with on_rank(), refused("uses swigluoai"):
+        build_experts(config_of("compressed-tensors"), 32, activation="swigluoai", has_bias=True)
+
+
 def test_experts_trained_for_another_format_of_inputs():
     with on_rank(), refused("was trained for inputs in"):
         build_experts(config_of("modelopt"), 32, qat_activation_key=kMxfp8Dynamic)
