@@ -77,9 +77,8 @@ class HybridFp4MoE(FusedMoEMethodBase):
         count, hidden, inner = num_experts, hidden_size, intermediate_size_per_partition
         halves = 2 if self.moe.is_act_and_mul else 1
         shapes = (count, halves * inner, hidden), (count, hidden, inner)
-        for stem, shape, scales in zip(
-            self.stems, shapes, ((count, halves), (count,)), strict=True
-        ):
+        scale_shapes = (count, halves), (count,)
+        for stem, shape, scales in zip(self.stems, shapes, scale_shapes, strict=True):
             for part, data in self.builder.unfilled(shape, scales).items():
                 if part == INPUT_SCALE:
                     data = data.new_full((layer.global_num_experts, *scales[1:]), torch.nan)
@@ -128,7 +127,7 @@ class HybridFp4MoE(FusedMoEMethodBase):
         codes, name = layer.nvfp4.experts.down_proj.codes, self.builder.name
         is_here = None if layer.expert_map is None else (layer.expert_map >= 0).tolist()
 
-        def skip_other_ranks(
+        def skip_others(
             param: torch.Tensor,
             loaded_weight: torch.Tensor,
             weight_name: str,
@@ -142,10 +141,8 @@ class HybridFp4MoE(FusedMoEMethodBase):
 
         for own in ("weight", *(self.builder.scheme.names[part] for part in self.builder.parts)):
             for stem in HybridFp4MoE.stems:
-                empty = _parameter(
-                    codes.new_empty(len(codes), 0, 0), weight_loader=skip_other_ranks
-                )
-                layer.register_parameter(stem + own, empty)
+                empty = codes.new_empty(len(codes), 0, 0)
+                layer.register_parameter(stem + own, _parameter(empty, weight_loader=skip_others))
 
     def _start(self, layer: Any) -> None:
         if self.is_modular:

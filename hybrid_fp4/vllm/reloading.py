@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm.overwriting import overwrite
@@ -34,12 +35,20 @@ def put(layer: Any, name: str, build: Callable[[], torch.nn.Module]) -> None:
         layer.nvfp4_reload_error = str(error)
 
 
-class ReloadWatcher(torch.nn.Module):
-    """As the model's last child, it is called by vLLM at the end of each load and reload."""
+class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
+    """As the model's last child, it is called before each reload, and after each load and reload.
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    `refusal` says why this model cannot be reloaded, if it cannot.
+    """
+
+    def __init__(self, model: torch.nn.Module, refusal: str | None) -> None:
         super().__init__()
-        self.model = weakref.ref(model)
+        self.model, self.refusal = weakref.ref(model), refusal
+
+    def validate_weight_reload(self) -> None:
+        """No weight has been touched yet, so the engine outlives this error."""
+        if self.refusal:
+            raise UnsupportedError(self.refusal)
 
     def process_weights_after_loading(self) -> None:
         model: Any = self.model()

@@ -46,7 +46,17 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
     # An adapter adds to gate and up before the activation.
     if engine.lora_config is None:
         fuse_gated_mlps(model)
-    model.add_module(NAME, ReloadWatcher(model))
+    watcher = ReloadWatcher(model, _why_no_reloading(model, engine))
+    if engine.weight_transfer_config is not None:
+        watcher.validate_weight_reload()
+    model.add_module(NAME, watcher)
+
+
+def _why_no_reloading(model: torch.nn.Module, engine: Any) -> str | None:
+    # Its loader does not know the names that LoRA gives to layers, and would fail halfway.
+    if engine.lora_config is not None and type(model).__name__ == "GptOssForCausalLM":
+        return "the weights of GPT-OSS cannot be reloaded or transferred with --enable-lora"
+    return None
 
 
 def _bypasses_us(layer: torch.nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from vllm.config import LoRAConfig
 from vllm.model_executor.layers import activation, linear
 from vllm.model_executor.models.falcon_h1 import FalconH1MLP
@@ -81,8 +82,7 @@ class BranchesOnItsInput(Mlp):
 
 
 def falcon():
-    config = tiny_model("llama").config
-    config.mlp_bias, config.mlp_multipliers = False, (0.5, 2.0)
+    config = transformers.FalconH1Config(hidden_size=HIDDEN, mlp_multipliers=[0.5, 2.0])
     return FalconH1MLP(config, config_of("modelopt"))
 
 

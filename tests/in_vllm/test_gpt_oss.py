@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from vllm.config import WeightTransferConfig
 
 import hybrid_fp4 as fp4
-from tests.in_vllm.engines import assert_matches, generate, running
+from tests.in_vllm import lora_stand_ins
+from tests.in_vllm.engines import assert_matches, generate, reload, running
 from tests.in_vllm.layers import HIDDEN, build_experts, config_of, on_rank
 from tests.support.checkpoints import DATA, Export
 from tests.support.helpers import relative_error
@@ -63,3 +65,22 @@ def test_an_engine(tmp_path, is_saved_by_us):
     with running(folder) as engine:
         answers = generate(engine)
     assert_matches(answers, model, control, 0.005)
+
+
+@pytest.mark.full_only
+def test_an_engine_with_lora_refuses_a_reload_and_goes_on(monkeypatch, tmp_path):
+    lora_stand_ins.install(monkeypatch)
+    old, new = DATA / "families/gpt-oss", with_large_biases(tmp_path)
+    options = {"enable_lora": True, "max_lora_rank": 8, "max_num_batched_tokens": 64}
+    with running(old, dtype="float16", **options) as engine:
+        with pytest.raises(fp4.UnsupportedError, match="cannot be reloaded"):
+            reload(engine, new)
+        answers = generate(engine)
+    model, control = (fp4.load_model(folder, dtype=torch.float16) for folder in (old, new))
+    assert_matches(answers, model, control, 0.005)
+
+
+def test_lora_with_weight_transfer_is_refused(load_in_vllm):
+    transfer = WeightTransferConfig(backend="ipc")
+    with pytest.raises(fp4.UnsupportedError, match="or transferred with --enable-lora"):
+        load_in_vllm(DATA / "families/gpt-oss", enable_lora=True, weight_transfer_config=transfer)
