@@ -11,9 +11,12 @@ from hybrid_fp4.api.quantize import concat
 from hybrid_fp4.checkpoint import mxfp4, nvfp4, w4a4
 from hybrid_fp4.checkpoint.quant_config import Scheme
 from hybrid_fp4.core.arithmetic import round_up
+from hybrid_fp4.core.epilogue import Activation
+from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK
-from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales
+from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn import Experts, Linear
+from hybrid_fp4.nn.input_scales import is_calibrated
 from hybrid_fp4.nn.state_dict.modelopt import (
     BLOCK_SCALES,
     CODES,
@@ -21,8 +24,9 @@ from hybrid_fp4.nn.state_dict.modelopt import (
     INPUT_SCALE,
     PARTS,
     StoredMatrix,
+    check_part,
 )
-from hybrid_fp4.vllm.layers import K_MULTIPLE, RankExperts, RankLinear, Window, padded
+from hybrid_fp4.vllm.layers import K_MULTIPLE, DualLinear, RankExperts, RankLinear, Window, padded
 from hybrid_fp4.vllm.options import Options
 
 
@@ -49,6 +53,8 @@ class Builder:
     """The scheme of this layer alone, from `Scheme.for_layer`."""
     options: Options
     is_mxfp4: bool = False
+    has_placeholder_scales: bool = False
+    """Whether the stored input scales mean nothing, so that W4A4 takes dynamic ones."""
 
     @property
     def block(self) -> int:
@@ -60,6 +66,13 @@ class Builder:
         """The tensors that a checkpoint may hold for a matrix."""
         return (CODES, BLOCK_SCALES) if self.is_mxfp4 else PARTS
 
+    def require_blocks(self, noun: str, size: int) -> None:
+        if size % self.block:
+            raise UnsupportedError(
+                f"the {noun} of {self.name} is {size}, and its format needs a multiple of "
+                f"{self.block}"
+            )
+
     def unfilled(self, shape: Sequence[int], scales: Sequence[int]) -> StoredMatrix:
         """As the function `unfilled`, with only the tensors in `parts`."""
         if not self.is_mxfp4:
@@ -70,8 +83,17 @@ class Builder:
             BLOCK_SCALES: torch.full((*outer, k // self.block), mxfp4.NAN_BYTE, dtype=torch.uint8),
         }
 
-    def linear(self, tensors: StoredMatrix, widths: Sequence[int], window: Window) -> RankLinear:
-        """`widths` has the number of rows of each merged part. Any rows after them give zeros."""
+    def linear(
+        self,
+        tensors: StoredMatrix,
+        widths: Sequence[int],
+        window: Window,
+        activation: Activation | None = None,
+    ) -> RankLinear:
+        """`widths` has the number of rows of each merged part. Any rows after them give zeros.
+
+        With an `activation`, the parts are gate and up, and the layer returns their gated product.
+        """
         mode = "16bit" if self.is_mxfp4 else self._mode(tensors[INPUT_SCALE][: len(widths)])
         weights, input_scales, first = [], [], 0
         for index, width in enumerate(widths):
@@ -80,15 +102,19 @@ class Builder:
             weights.append(weight)
             input_scales += [] if input_scale is None else [input_scale]
             first += width
-        weight = _merged(weights)
-        linear = Linear(
-            padded(weight, len(tensors[CODES]), round_up(weight.shape[-1], K_MULTIPLE)),
+        k = round_up(weights[0].shape[-1], K_MULTIPLE)
+        settings: dict[str, Any] = {
             # The parts read one quantized input, and the largest scale clips it for none of them.
-            input_scale=max(input_scales, default=None),
-            activations=mode,
-            allow_fp8=self.options.allow_fp8,
-        )
-        return RankLinear(linear, window)
+            "input_scale": max(input_scales, default=None),
+            "activations": mode,
+            "allow_fp8": self.options.allow_fp8,
+        }
+        if activation is not None:
+            gate, up = (padded(weight, widths[0], k) for weight in weights)
+            return RankLinear(DualLinear(gate, up, activation, **settings), window)
+        # Each row gets a global scale even if the parts agree, since after a reload they may not.
+        weight = padded(concat(weights) if len(weights) > 1 else weights[0], len(tensors[CODES]), k)
+        return RankLinear(Linear(weight, **settings), window)
 
     def experts(
         self,
@@ -101,7 +127,8 @@ class Builder:
         """Builds this rank's experts. `settings` go to `Experts`.
 
         `w13` is [E, 2I, H] with scales [E, 2], gate first, or with no gate [E, I, H] with scales
-        [E, 1]. `w2` is [E, H, I] with scales [E].
+        [E, 1]. `w2` is [E, H, I] with scales [E]. The input scales may be those of all ranks'
+        experts, and so have more rows.
         """
         mode = "16bit"
         if not self.is_mxfp4:
@@ -110,23 +137,25 @@ class Builder:
         halves = w13[CODES].shape[1] // inner
         wider = round_up(inner, K_MULTIPLE)
 
-        def stack(matrices: list[StoredMatrix], rows: int, k: int) -> tuple[Any, Any]:
-            checked = [self._checked(matrix, mode) for matrix in matrices]
-            weight, input_scales = nvfp4.join(checked, stacked=True)
-            return padded(weight, rows, k), input_scales
+        def stack(matrices: list[StoredMatrix], rows: int, k: int) -> NVFP4Tensor:
+            checked = [self._checked(matrix, "16bit") for matrix in matrices]
+            return padded(nvfp4.join(checked, stacked=True)[0], rows, k)
 
-        stacks = [(None, None)] * (2 - halves)
+        weights: list[Any] = [None] * (2 - halves)
         all_biases: list[torch.Tensor | None] = [None] * (2 - halves)
         for half in range(halves):
             rows = slice(half * inner, (half + 1) * inner)
             matrices = [_select(w13, (expert, rows), (expert, half)) for expert in range(count)]
-            stacks.append(stack(matrices, wider, hidden))
+            weights.append(stack(matrices, wider, hidden))
             all_biases.append(biases and functional.pad(biases[0][:, rows], (0, wider - inner)))
-        stacks.append(
+        weights.append(
             stack([_select(w2, expert, expert) for expert in range(count)], hidden, wider)
         )
         all_biases.append(biases and biases[1])
-        weights, input_scales = zip(*stacks, strict=True)
+        input_scales: list[torch.Tensor | None] = [None] * 3
+        if mode == "fp4" and not self.has_placeholder_scales:
+            stored = [*w13[INPUT_SCALE].unbind(1), w2[INPUT_SCALE]]
+            input_scales[2 - halves :] = map(self._shared_input_scale, stored)
         experts = Experts(
             *weights,
             biases=all_biases,
@@ -136,6 +165,20 @@ class Builder:
             **settings,
         )
         return RankExperts(experts, expert_map)
+
+    def _shared_input_scale(self, stored: torch.Tensor) -> torch.Tensor | None:
+        """Returns the scale for all experts' inputs, or None if each row is to get its own.
+
+        Every rank decides from the scales of all experts, so their split does not change a result.
+        """
+        scales, name = stored[~stored.isnan()], self._key(INPUT_SCALE)
+        if not len(scales):
+            return None
+        if self.scheme.divides:
+            scales, name = nvfp4.inverted(INPUT_SCALE, scales), f"1 / {name}"
+        for extreme in scales.aminmax():
+            check_part(INPUT_SCALE, name, extreme, 0, 0)
+        return scales.amax() if is_calibrated(scales) else None
 
     def _mode(self, input_scales: torch.Tensor) -> str:
         requested, key = self.options.activations, self._key(INPUT_SCALE)
@@ -169,12 +212,3 @@ def _select(tensors: StoredMatrix, matrix: Any, scale: Any) -> StoredMatrix:
         part: tensor[matrix if part in (CODES, BLOCK_SCALES) else scale]
         for part, tensor in tensors.items()
     }
-
-
-def _merged(parts: list[NVFP4Tensor]) -> NVFP4Tensor:
-    """Joins the parts. It keeps one global scale if they agree on it, and else one for each row."""
-    if len(parts) == 1:
-        return parts[0]
-    whole, scale = concat(parts), parts[0].global_scale
-    agree = all(not has_row_scales(part) and part.global_scale == scale for part in parts)
-    return NVFP4Tensor(whole.data, whole.scales, scale) if agree else whole

@@ -6,6 +6,7 @@ A process has one vLLM platform, so it runs either the tests marked `gpu` or the
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -44,7 +45,15 @@ else:
     }
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also start the slow engines")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        slow = [item for item in items if item.get_closest_marker("full_only")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
     reason = "needs the GPU hidden: set CUDA_VISIBLE_DEVICES=" if HAS_GPU else "needs a GPU"
     for item in items:
         if bool(item.get_closest_marker("gpu")) != HAS_GPU:
@@ -62,6 +71,12 @@ def inspect_models_in_this_process(monkeypatch):
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda job: job())
 
 
+@pytest.fixture(autouse=True)
+def fresh_rotary_embeddings(monkeypatch):
+    """vLLM shares them among a process's models, with the first one's choice of compiled ops."""
+    monkeypatch.setattr("vllm.model_executor.layers.rotary_embedding._ROPE_DICT", {})
+
+
 @pytest.fixture(scope="module")
 def process_group(tmp_path_factory):
     """Of one rank, for tests that start no engine."""
@@ -75,3 +90,47 @@ def process_group(tmp_path_factory):
     yield
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
+
+
+NEED_TORCHVISION = [
+    "llama4.image_processing_llama4",
+    "qwen2_vl.image_processing_qwen2_vl",
+    "qwen2_vl.video_processing_qwen2_vl",
+    "qwen3_vl.video_processing_qwen3_vl",
+]
+
+
+@pytest.fixture
+def load_in_vllm(monkeypatch, process_group):
+    """Builds and loads a model as a worker does, with no engine around it."""
+    from vllm import _cpu_ops
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.fused_moe import config as moe_config
+    from vllm.model_executor.model_loader import get_model
+
+    for name in NEED_TORCHVISION:
+        monkeypatch.setitem(sys.modules, f"transformers.models.{name}", mock.MagicMock())
+    # Loading calls these. None of them touches an NVFP4 weight.
+    monkeypatch.setattr(torch.ops._C, "static_scaled_fp8_quant", lambda *_: None, raising=False)
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    monkeypatch.setattr(_cpu_ops, "causal_conv1d_weight_pack", lambda weight: weight)
+    # On a CPU, vLLM 0.35 refuses experts with no gate.
+    platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
+    monkeypatch.setattr(moe_config, "current_platform", platform)
+
+    def load(folder, activations="auto", **arguments):
+        config = EngineArgs(
+            str(folder),
+            quantization="hybrid_fp4",
+            skip_tokenizer_init=True,
+            language_model_only=True,
+            enforce_eager=True,
+            max_model_len=64,
+            additional_config={"hybrid_fp4": {"activations": activations}},
+            **arguments,
+        ).create_engine_config()
+        with set_current_vllm_config(config):
+            return get_model(vllm_config=config)
+
+    return load

@@ -1,7 +1,10 @@
 """Runs an engine, and holds its log-probabilities against those of `load_model`."""
 
+import contextlib
+import copy
+
 import torch
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
 
 from hybrid_fp4.checkpoint.quant_config import read_scheme
 from hybrid_fp4.nn.state_dict.modelopt import GLOBAL_SCALE
@@ -23,6 +26,19 @@ SMALL_ENGINE = {
         },
     },
 }
+ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
+
+
+@contextlib.contextmanager
+def running(folder, **options):
+    """An eager engine on the CPU, in this process."""
+    engine = LLM(
+        str(folder), skip_tokenizer_init=True, **{"enforce_eager": True} | ENGINE | options
+    )
+    try:
+        yield engine
+    finally:
+        engine.llm_engine.engine_core.shutdown()
 
 
 def uneven_export(exporter):
@@ -34,6 +50,19 @@ def uneven_export(exporter):
             if key.endswith(f"{layer}.{scheme.names[GLOBAL_SCALE]}"):
                 export.tensors[key] = export.tensors[key] * gain ** (-1 if scheme.divides else 1)
     return export, scheme
+
+
+def retrained(export):
+    """The same checkpoint with other numbers in every matrix, and in its biases and norms."""
+    export = copy.deepcopy(export)
+    for key, tensor in export.tensors.items():
+        if tensor.dtype == torch.uint8 and "scale" not in key:
+            export.tensors[key] = tensor ^ (torch.randint_like(tensor, 256) & 0x88)
+        elif "input" in key and "scale" in key:  # Merged parts must go on sharing theirs.
+            export.tensors[key] = tensor * 1.5
+        elif tensor.dtype == torch.float32 or "bias" in key or "norm" in key:
+            export.tensors[key] = tensor * (1 + torch.rand(()).item() / 2)
+    return export
 
 
 @torch.no_grad()
@@ -51,9 +80,10 @@ def mean_gap(model, answers):
     return sum(gaps) / len(gaps)
 
 
-def generate(engine):
+def generate(engine, **options):
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=TOP, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling)
+    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    results = engine.generate(prompts, sampling, **options)
     answers = []
     for prompt, result in zip(PROMPTS, results, strict=True):
         (output,) = result.outputs
@@ -64,8 +94,13 @@ def generate(engine):
     return answers
 
 
+def reload(engine, folder):
+    engine.reset_prefix_cache()
+    engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+
+
 def assert_matches(answers, model, control, limit):
     """`control` is a slightly different model, which shows that the limit can tell them apart."""
     gap, control_gap = mean_gap(model, answers), mean_gap(control, answers)
     print(f"mean gap {gap:.4f}, and {control_gap:.4f} to the control")
-    assert gap < limit < control_gap
+    assert gap < limit < control_gap, (gap, control_gap)

@@ -1,11 +1,6 @@
 """Whole engines, against `load_model`. Each takes long to start, and so covers several things."""
 
 import json
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 
 import pytest
 import torch
@@ -17,19 +12,18 @@ from vllm.platforms.cpu import CpuPlatform
 import hybrid_fp4 as fp4
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, PARTS
 from tests.in_vllm.engines import (
-    NEW_TOKENS,
+    ENGINE,
     PROMPTS,
-    SMALL_ENGINE,
-    TOP,
     assert_matches,
     generate,
+    reload,
+    retrained,
     uneven_export,
 )
-from tests.support.checkpoints import DATA, tiny_tokenizer
+from tests.in_vllm.servers import serving
+from tests.support.checkpoints import DATA, Export, tiny_tokenizer
 from tests.support.mxfp4 import gpt_oss_export
 from tests.support.served import as_stored
-
-ENGINE = SMALL_ENGINE | {"worker_extension_cls": "tests.in_vllm.worker.Extension"}
 
 
 @pytest.fixture
@@ -45,9 +39,11 @@ def piecewise_compiler(monkeypatch):
     monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(keep_the_mode))
 
 
-def test_modelopt_in_w4a4_under_vllms_compiler(piecewise_compiler):
+def test_modelopt_in_w4a4_under_vllms_compiler_and_its_reload(piecewise_compiler, tmp_path):
     """In fp16, since each rounding to bf16 can move a quantized input by a whole code."""
-    folder = DATA / "modelopt"
+    folder, new = DATA / "modelopt", retrained(Export(DATA / "modelopt"))
+    new_folder = new.save(tmp_path / "new")
+    new.tensors["model.layers.0.mlp.up_proj.weight_scale"].view(torch.uint8)[0, 0] = 255
     engine = LLM(
         str(folder),
         skip_tokenizer_init=True,
@@ -58,6 +54,11 @@ def test_modelopt_in_w4a4_under_vllms_compiler(piecewise_compiler):
     try:
         (weights,) = engine.collective_rpc("our_weights")
         answers = generate(engine)
+        with pytest.raises(ValueError, match=r"1 of the model's layers kept .*gate_up_proj is dam"):
+            reload(engine, new.save(tmp_path / "damaged"))
+        assert generate(engine) != answers
+        reload(engine, new_folder)
+        new_answers = generate(engine)
     finally:
         engine.llm_engine.engine_core.shutdown()
     assert [mode for _, mode in weights.values()] == ["fp4"] * 7
@@ -68,6 +69,11 @@ def test_modelopt_in_w4a4_under_vllms_compiler(piecewise_compiler):
         fp4.load_model(folder, activations=mode, dtype=torch.float16) for mode in ("fp4", "16bit")
     )
     assert_matches(answers, model, control, 0.008)
+    new_model, control = (
+        fp4.load_model(new_folder, activations=mode, dtype=torch.float16)
+        for mode in ("fp4", "16bit")
+    )
+    assert_matches(new_answers, new_model, control, 0.008)
 
 
 def test_compressed_tensors_on_two_ranks_with_expert_parallelism(tmp_path):
@@ -92,7 +98,8 @@ def test_compressed_tensors_on_two_ranks_with_expert_parallelism(tmp_path):
         for weights in engine.collective_rpc("our_weights"):
             shapes = [shape for shape, _ in weights.values()]
             attention = [[96, 64], [64, 32]]
-            assert shapes == [*attention, [80, 64], [64, 64], *attention, [2, 64, 32]]
+            # The first MLP is fused, so its weight is the gate alone.
+            assert shapes == [*attention, [40, 64], [64, 64], *attention, [2, 64, 32]]
         assert engine.collective_rpc("count_loaded_codes") == [0, 0]
         answers = generate(engine)
     finally:
@@ -151,46 +158,8 @@ def save_mixed_export(folder):
     return model
 
 
-@pytest.fixture
-def address():
-    """It stays bound, so no other program is given this port while the server starts."""
-    with socket.socket() as placeholder:
-        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        placeholder.bind(("127.0.0.1", 0))
-        yield placeholder.getsockname()
-
-
-def test_a_server_of_a_mixed_checkpoint(tmp_path, address):
+def test_a_server_of_a_mixed_checkpoint(tmp_path):
     model = save_mixed_export(tmp_path)
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path]
-    command += ["--enforce-eager", "--host", address[0], "--port", str(address[1])]
-    for name, value in ENGINE.items():
-        command += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
-    body = {"prompt": PROMPTS[0], "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": TOP}
-    request = urllib.request.Request(
-        "http://{}:{}/v1/completions".format(*address),
-        json.dumps(body | {"ignore_eos": True}).encode(),
-        {"Content-Type": "application/json"},
-    )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen(command) as server:
-        try:
-            while not is_listening(address):
-                assert server.poll() is None, "the server has exited"
-                time.sleep(0.5)
-            with opener.open(request) as reply:
-                answer = json.load(reply)["choices"][0]["logprobs"]
-        finally:
-            server.terminate()
-
-    def number(word):
-        return int(word.strip().removeprefix("w"))
-
-    steps = [{number(w): value for w, value in step.items()} for step in answer["top_logprobs"]]
-    answers = [(PROMPTS[0], list(map(number, answer["tokens"])), steps)]
+    with serving(tmp_path) as server:
+        answers = [server.complete(PROMPTS[0])]
     assert_matches(answers, model, fp4.load_model(DATA / "modelopt"), 0.01)
-
-
-def is_listening(address):
-    with socket.socket() as client:
-        return client.connect_ex(address) == 0

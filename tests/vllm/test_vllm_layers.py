@@ -14,6 +14,8 @@ from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE,
 from hybrid_fp4.vllm import building, plugin
 from hybrid_fp4.vllm.layers import Window
 from hybrid_fp4.vllm.options import Options, read_options
+from hybrid_fp4.vllm.overwriting import overwrite
+from hybrid_fp4.vllm.unfused import UnfusedExperts
 from tests.support import served
 from tests.support.helpers import CLAMPED, captured, relative_error
 from tests.support.layers import assert_close, random_routing
@@ -85,12 +87,52 @@ def test_merged_parts_keep_their_global_scales(device, mode, scheme, k):
         assert_close(part, wanted_part, 0.51)
 
 
-def test_equal_global_scales_stay_one_number_and_padding_rows_give_zeros():
+@pytest.mark.parametrize("mode", ["16bit", "fp4"])
+def test_gate_and_up_as_one_gemm(device, mode):
+    parts, x = served.random_parts([40, 40], 48), inputs(5, 48, device)
+    bias = torch.randn(80).bfloat16()
+    with as_while_loading():
+        layer = builder(mode).linear(merged(parts, device=device), [40, 40], Window(0, 48), "silu")
+    gate, up = (served.linear_result(x, parts, mode) + bias).chunk(2, 1)
+    assert_close(layer(x, bias.to(device)).cpu(), torch.nn.functional.silu(gate) * up, 1)
+
+
+@pytest.mark.parametrize("mode", ["16bit", "fp4"])
+def test_new_weights_take_the_old_addresses(device, mode):
+    """The old parts agree on their global scale, and the new ones do not."""
+    old_parts = [fp4.quantize(torch.randn(8, 32), 0.01) for _ in range(2)]
+    parts, x = served.random_parts([8, 8], 32), inputs(3, 32, device)
+    layer, new = (
+        builder(mode).linear(merged(given, MODELOPT, device, scale), [8, 8], Window(0, 32))
+        for given, scale in ((old_parts, 1.0), (parts, served.INPUT_SCALE))
+    )
+    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    graph, y = captured(lambda: layer(x)) if x.is_cuda else (None, None)
+    overwrite(layer, new, "the.layer")
+    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+    if graph:
+        graph.replay()
+    assert_close((y if graph else layer(x)).cpu(), served.linear_result(x, parts, mode), 0.51)
+
+
+@pytest.mark.parametrize("change", ["global scale for each row", "dynamic scales"])
+def test_new_weights_that_would_need_other_launches_change_nothing(change):
+    def build(weight, input_scale):
+        return fp4.nn.Linear(weight, input_scale=input_scale, activations="fp4")
+
+    layer, x = build(fp4.quantize(torch.randn(8, 32)), 0.01), inputs(3, 32, "cpu")
+    by_row, before = "row" in change, layer(x)
+    new = build(fp4.quantize(torch.randn(8, 32), per_row=by_row), 0.01 * by_row)
+    with pytest.raises(fp4.UnsupportedError, match=change):
+        overwrite(layer, new, "the.layer")
+    assert torch.equal(layer(x), before)
+
+
+def test_padding_rows_give_zeros():
     parts = [fp4.quantize(torch.randn(8, 32), 0.01) for _ in range(3)]
     tensors, x = merged(parts), inputs(3, 32, "cpu")
     tensors[GLOBAL_SCALE][2] = tensors[INPUT_SCALE][2] = torch.nan
     layer = builder("auto").linear(tensors, [8, 8], Window(0, 32))
-    assert layer.linear.global_scale.ndim == 0
     assert_close(layer(x)[:, :16], served.linear_result(x, parts[:2]), 0.51)
     assert layer(x)[:, 16:].tolist() == [[0] * 8] * 3
 
@@ -132,6 +174,19 @@ def test_experts_with_padding_and_biases(device, mode, scheme, activation):
         assert_close(layer(x, *routing).cpu(), wanted, 2)
     else:  # One value on the other side of a tie moves a quantized row by a whole code.
         assert relative_error(layer(x, *routing).cpu(), wanted) < 0.02
+
+
+@pytest.mark.parametrize("mode", ["16bit", "fp4"])
+def test_the_steps_that_lora_needs_give_what_the_whole_layer_does(device, mode):
+    stacks = served.random_stacks(EXPERTS, HIDDEN, 48)
+    own = stacked([stack[1::2] for stack in stacks], device=device)
+    layer = builder(mode).experts(*own, None, torch.tensor([-1, 0, -1, 1], dtype=torch.int32))
+    steps = UnfusedExperts(layer, 48)
+    steps.warm_up(32, torch.bfloat16)
+    x, (index, weights) = inputs(9, HIDDEN, device), random_routing(9, device, EXPERTS)
+    rows = steps.down(steps.activate(steps.gate_and_up(x, index)), index, weights)
+    assert not rows[index % 2 == 0].any()
+    assert relative_error(rows.sum(1), layer(x, index, weights)) < (0.05 if mode == "fp4" else 0.01)
 
 
 def test_a_rank_adds_only_its_own_experts(device):
@@ -181,9 +236,10 @@ def test_in_a_cuda_graph_after_warmup(monkeypatch):
         assert_close(mixed.cpu(), wanted, 2)
 
 
-def test_a_padded_linear_is_traced_whole():
-    parts = served.random_parts([16, 8], 48)
-    layer = builder("fp4").linear(merged(parts), [16, 8], Window(0, 48))
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_padded_linear_is_traced_whole(activation):
+    parts = served.random_parts([16, 16], 48)
+    layer = builder("fp4").linear(merged(parts), [16, 16], Window(0, 48), activation)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for x in (inputs(3, 48, "cpu"), inputs(7, 48, "cpu")):
         assert torch.equal(compiled(x), layer(x))
