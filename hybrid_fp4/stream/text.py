@@ -1,10 +1,8 @@
 """Turns a text file into the windows of tokens that calibration runs."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import transformers
 
 from hybrid_fp4.core.arithmetic import ceil_div
@@ -15,17 +13,14 @@ _EXCERPT_CHARACTERS = 8 * _WINDOW_TOKENS
 
 
 def read_text(path: Path) -> str:
-    """Takes any usual encoding, since Windows tools often write UTF-16 or a code page."""
     try:
-        match = charset_normalizer.from_bytes(path.expanduser().read_bytes()).best()
+        text = path.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"the calibration text {path} is not UTF-8. Save it as UTF-8.") from None
     except OSError as error:
         raise OSError(f"cannot read the calibration text {path}: {error.strerror}") from None
-    if match is None:
-        raise ValueError(f"the calibration text {path} is no plain text. Save it as UTF-8.")
-    if not (text := str(match).replace("\r\n", "\n")).strip():
+    if not text.strip():
         raise ValueError(f"the calibration text {path} is empty")
-    if not match.encoding.startswith(("ascii", "utf")):
-        print(f"{path} is not Unicode, and is read as {match.encoding}.", file=sys.stderr)
     return text
 
 

@@ -1,6 +1,5 @@
 """`hybrid-fp4 quantize` refuses bad input before it works, and a failure leaves nothing behind."""
 
-import gzip
 import os
 import shutil
 import signal
@@ -67,7 +66,7 @@ def test_bad_arguments(refused, arguments, words):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("text.txt", gzip.compress(TEXT.encode(), mtime=0), "no plain text"),
+        ("text.txt", TEXT.encode("utf-16"), "not UTF-8"),
         ("text.txt", b" \r\n", "is empty"),
         ("source/config.json", b"{", "not valid JSON"),
         ("source/config.json", b'{"model_type": "ours"}', "own code is never run"),

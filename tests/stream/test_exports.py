@@ -254,7 +254,7 @@ def test_only_one_decoder_layer_is_loaded_at_a_time(tmp_path, monkeypatch):
     assert set(seen) == set(map(frozenset, ["", "0", "1", "2"]))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_text_as_windows_saves_it(tmp_path, encoding):
     sample = "The caf\u00e9 is \u201cclosed\u201d today, and opens again on Monday.\n" * 20
     (tmp_path / "text").write_text(sample, encoding, newline="\r\n")

@@ -67,8 +67,9 @@ class Link:
         """Gives the layer whatever was written through that address."""
         self.push()
 
-    def __del__(self) -> None:
-        if not self._is_exposed or sys.is_finalizing():
+    # The function is bound here, since at exit the name `sys` may be gone before this object is.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._is_exposed or is_finalizing():
             return
         if runs_eagerly(self.values):
             self._pending.pop(id(self), None)
