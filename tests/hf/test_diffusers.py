@@ -2,7 +2,6 @@
 
 import json
 
-import diffusers
 import peft
 import pytest
 import safetensors.torch
@@ -12,6 +11,7 @@ import hybrid_fp4 as fp4
 from tests.support.checkpoints import nvfp4_layers, on_cpu, quiet
 from tests.support.helpers import ROOT, relative_error, run_python
 
+diffusers = pytest.importorskip("diffusers")
 pytestmark = quiet
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
