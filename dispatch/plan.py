@@ -109,7 +109,7 @@ def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
 
 def measured_gather(problem: Problem, target: Target, backend: str) -> Choice | None:
     """Tuning tables time only GEMMs on copied tokens. Their winner serves, if it can gather."""
-    best = next(iter(_measured(problem.ungathered(), target, backend)), None)
+    best = next(iter(_measured(problem, target, backend)), None)
     can_gather = best and best.kernel.backend == "ptx" and not best.kernel.declines(problem, target)
     return best if can_gather else None
 
@@ -191,10 +191,11 @@ def _by_heuristic(kernel: Kernel) -> str:
 
 def _measured(problem: Problem, target: Target, backend: str) -> list[Choice]:
     """The table's choices. An entry without `allow_fp8` serves too, unless the heuristic rounds."""
-    own = _from_table(problem, target)
+    timed = problem.ungathered()
+    own = _from_table(timed, target)
     if own or not problem.allow_fp8:
         return own
-    exact = _from_table(problem._replace(allow_fp8=False), target)
+    exact = _from_table(timed._replace(allow_fp8=False), target)
     rounds = exact and choose(problem, target._replace(name=""), backend).kernel.rounds_to_fp8
     return [] if rounds else exact
 

@@ -30,6 +30,14 @@ def qwen(tokens):
     return problem._replace(a_picks=8)
 
 
+def test_a_table_of_exact_kernels_leaves_the_gather_its_fp8():
+    """With the copy, the heuristic would not round here, but with the gather it does."""
+    h200 = HOPPER._replace(name="NVIDIA H200", dram_speedup=1.4)
+    allowed = qwen(1024)._replace(allow_fp8=True)
+    assert "measured" in plan.choose(allowed.ungathered(), h200, "auto").reason
+    assert plan.choose(allowed, h200, "auto").kernel.rounds_to_fp8
+
+
 def test_it_pays_only_for_many_rows_on_hopper():
     many = qwen(4096)._replace(allow_fp8=True)
     assert moe.should_gather(many, HOPPER, "auto")
