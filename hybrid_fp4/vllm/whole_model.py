@@ -53,9 +53,15 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
 
 
 def _why_no_reloading(model: torch.nn.Module, engine: Any) -> str | None:
+    if engine.lora_config is None:
+        return None
+    reason = "cannot be reloaded or transferred with --enable-lora"
     # Its loader does not know the names that LoRA gives to layers, and would fail halfway.
-    if engine.lora_config is not None and type(model).__name__ == "GptOssForCausalLM":
-        return "the weights of GPT-OSS cannot be reloaded or transferred with --enable-lora"
+    if type(model).__name__ == "GptOssForCausalLM":
+        return f"the weights of GPT-OSS {reason}"
+    # Where vLLM has this prefix, it expects it in the experts' names, and skips a checkpoint's.
+    if any(hasattr(layer, "lora_base_layer_prefix") for layer in model.modules()):
+        return f"before vLLM 0.36, the weights of experts {reason}"
     return None
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 
 import torch
+import vllm
 from vllm import LLM, SamplingParams
 
 from hybrid_fp4.checkpoint.quant_config import read_scheme
@@ -11,6 +12,7 @@ from hybrid_fp4.nn.state_dict.modelopt import GLOBAL_SCALE
 from tests.support.checkpoints import DATA, Export
 
 PROMPTS = [list(range(3, 120, 9)), [7, 1, 99, 42, 42]]
+IS_0_35 = vllm.__version__.startswith("0.35.")
 NEW_TOKENS, TOP = 6, 20
 SMALL_ENGINE = {
     "quantization": "hybrid_fp4",

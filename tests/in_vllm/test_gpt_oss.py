@@ -54,6 +54,12 @@ def test_stacks_in_another_layout_are_refused(process_group):
         loaded_experts(transposed)
 
 
+def test_lora_with_weight_transfer_is_refused(load_in_vllm):
+    transfer = WeightTransferConfig(backend="ipc")
+    with pytest.raises(fp4.UnsupportedError, match="or transferred with --enable-lora"):
+        load_in_vllm(DATA / "families/gpt-oss", enable_lora=True, weight_transfer_config=transfer)
+
+
 @pytest.mark.full_only
 @pytest.mark.parametrize("is_saved_by_us", [False, True])
 def test_an_engine(tmp_path, is_saved_by_us):
@@ -78,9 +84,3 @@ def test_an_engine_with_lora_refuses_a_reload_and_goes_on(monkeypatch, tmp_path)
         answers = generate(engine)
     model, control = (fp4.load_model(folder, dtype=torch.float16) for folder in (old, new))
     assert_matches(answers, model, control, 0.005)
-
-
-def test_lora_with_weight_transfer_is_refused(load_in_vllm):
-    transfer = WeightTransferConfig(backend="ipc")
-    with pytest.raises(fp4.UnsupportedError, match="or transferred with --enable-lora"):
-        load_in_vllm(DATA / "families/gpt-oss", enable_lora=True, weight_transfer_config=transfer)

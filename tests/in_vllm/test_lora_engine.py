@@ -10,6 +10,7 @@ from vllm.lora.request import LoRARequest
 import hybrid_fp4 as fp4
 from tests.in_vllm import lora_stand_ins
 from tests.in_vllm.engines import (
+    IS_0_35,
     assert_matches,
     generate,
     reload,
@@ -60,9 +61,13 @@ def test_requests_with_the_adapter_and_without_after_a_reload(monkeypatch, tmp_p
     export, _ = uneven_export("modelopt")
     folder, changes = export.save(tmp_path / "model"), save_adapter(export, tmp_path / "adapter")
     options = {"enable_lora": True, "max_lora_rank": RANK, "max_num_batched_tokens": 64}
-    first = retrained(export).save(tmp_path / "first")
-    with running(first, dtype="float16", **options) as engine:
-        reload(engine, folder)
+    other = retrained(export).save(tmp_path / "other")
+    with running(folder if IS_0_35 else other, dtype="float16", **options) as engine:
+        if IS_0_35:
+            with pytest.raises(fp4.UnsupportedError, match=r"before vLLM 0\.36"):
+                reload(engine, other)
+        else:
+            reload(engine, folder)
         adapted = generate(engine, lora_request=LoRARequest("a", 1, str(tmp_path / "adapter")))
         plain = generate(engine)
     dense_changes = {layer: change for layer, change in changes.items() if "experts" not in layer}

@@ -9,6 +9,7 @@ from vllm.model_executor.model_loader.reload.layerwise import record_metadata_fo
 
 import hybrid_fp4 as fp4
 from tests.in_vllm.engines import (
+    IS_0_35,
     PROMPTS,
     assert_matches,
     generate,
@@ -91,6 +92,7 @@ def test_a_rank_is_complete_before_the_other_ranks_experts_arrive(exporter):
 
 
 @pytest.mark.full_only
+@pytest.mark.skipif(IS_0_35, reason="vLLM 0.35 has no inproc back end")
 def test_a_trainer_updates_an_engine_that_started_with_dummy_weights(tmp_path):
     export = uneven_export("modelopt")[0]
     options = {"load_format": "dummy", "weight_transfer_config": {"backend": "inproc"}}
