@@ -46,3 +46,8 @@ def narrow(values, kind):
     down, up = (np.searchsorted(midpoints, np.abs(values), side) for side in ("left", "right"))
     codes = np.where(down % 2, up, down) | np.signbit(values) * sign
     return np.where(np.isnan(values), sign - 1, codes).astype(np.uint8)
+
+
+def dot(left, right):
+    """`left @ right` in fp32. BLAS orders a sum by its place in the matrix, so it gets float64."""
+    return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 from tests.ptxsim.decoding import instruction
 from tests.ptxsim.faults import Rule, require
 from tests.ptxsim.instructions.warp_matrix import as_accumulators
-from tests.ptxsim.number_formats import E2M1_PAIRS, E4M3, UE4M3
+from tests.ptxsim.number_formats import E2M1_PAIRS, E4M3, UE4M3, dot
 
 
 def _rows_of_bytes(registers):
@@ -29,7 +29,7 @@ def _multiplier(op, left, right):
 
     def run(warp, lanes):
         a, b, c = (np.array([read(warp) for read in operand]) for operand in readers)
-        product = left(warp, _rows_of_bytes(a)) @ right(warp, _rows_of_bytes(b)).T
+        product = dot(left(warp, _rows_of_bytes(a)), right(warp, _rows_of_bytes(b)).T)
         for write, values in zip(writers, c + as_accumulators(product), strict=True):
             write(warp, lanes, values)
 

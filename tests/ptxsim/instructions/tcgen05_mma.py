@@ -6,7 +6,7 @@ from tests.ptxsim.decoding import instruction
 from tests.ptxsim.faults import Rule, require
 from tests.ptxsim.instructions.tcgen05 import blocks_of, enter_pipe, group_size
 from tests.ptxsim.matrix_descriptor import field, tcgen05_descriptor
-from tests.ptxsim.number_formats import E2M1_PAIRS, UE4M3, widen
+from tests.ptxsim.number_formats import E2M1_PAIRS, UE4M3, dot, widen
 from tests.ptxsim.parser import Address
 from tests.ptxsim.tensor_memory import ALL_LANES, LANES
 
@@ -66,7 +66,7 @@ def _nvfp4(op):
             b_codes = np.concatenate([block.shared.data[b_cells] for block in blocks])
             for block in blocks:
                 left = _scaled(block.shared.data[a_cells], block, a_region)
-                _accumulate(block, sums, adds, left @ _scaled(b_codes, block, b_region).T)
+                _accumulate(block, sums, adds, dot(left, _scaled(b_codes, block, b_region).T))
 
         warp.cluster.defer(land, pipe)
 
@@ -140,7 +140,7 @@ def _sixteen_bit(op):
 
         def land():
             left, right = (widen(data[at].copy().view(np.uint16), kind) for data, at in operands)
-            _accumulate(block, sums, adds, left @ right.T)
+            _accumulate(block, sums, adds, dot(left, right.T))
 
         warp.cluster.defer(land, pipe)
 

@@ -11,7 +11,7 @@ from tests.ptxsim.faults import Rule, require
 from tests.ptxsim.instructions import load_store
 from tests.ptxsim.lanes import WARP_SIZE
 from tests.ptxsim.memory import byte_cells
-from tests.ptxsim.number_formats import bits_of, widen
+from tests.ptxsim.number_formats import bits_of, dot, widen
 
 
 def _transfer(op, location):
@@ -94,7 +94,7 @@ def multiply(op):
     def run(warp, lanes):
         a, b, c = (np.array([read(warp) for read in operand]) for operand in readers)
         right = widen(b.view(np.uint16), kind).reshape(2, 8, 8).transpose(0, 2, 1).reshape(16, 8)
-        sums = c + as_accumulators(left_operand(a, kind) @ right)
+        sums = c + as_accumulators(dot(left_operand(a, kind), right))
         for write, values in zip(writers, sums, strict=True):
             write(warp, lanes, values)
 

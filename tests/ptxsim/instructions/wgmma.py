@@ -10,7 +10,7 @@ from tests.ptxsim.faults import Rule, require
 from tests.ptxsim.instructions.async_copy import commit_group, wait_group
 from tests.ptxsim.instructions.warp_matrix import as_accumulators, left_operand
 from tests.ptxsim.matrix_descriptor import wgmma_descriptor
-from tests.ptxsim.number_formats import bits_of, widen
+from tests.ptxsim.number_formats import bits_of, dot, widen
 
 _QUEUE = "wgmma"
 
@@ -63,7 +63,7 @@ def multiply(op):
             cells = wgmma_descriptor(a(warp, 0)).k_major(64, 32).reshape(4, 16, 32)
             left = from_shared(warp, cells[warp.index % 4])
         right = from_shared(warp, wgmma_descriptor(b(warp, 0)).k_major(int(shape[1]), 32))
-        product = as_accumulators(left @ right.T)
+        product = as_accumulators(dot(left, right.T))
         if accumulates(warp, 0):
             product = product + np.array([read(warp) for read, _ in sums])
         for (_, write), values in zip(sums, product, strict=True):
