@@ -42,7 +42,7 @@ def up_factor(up: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def slope(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The derivative of `activate`. At a kink it has the value that torch's autograd gives."""
+    """The derivative of `activate`. It is 0 at ReLU's kink, and unclamped at a clamp's limit."""
     name: tl.constexpr = spec.epilogue.activation
     if name == "silu":
         result = _swish_slope(x, x)

@@ -15,6 +15,12 @@ def in_float64(tensor):
 
 def activated(activation, gate, up=None):
     epilogue = Epilogue.of(up is not None, activation)
+    if epilogue.activation == "clamped_swiglu":
+        # At the limit itself, the derivative of `clamp` is 1 up to torch 2.13, and then 0.
+        limit, alpha, beta = epilogue.parameters
+        gate = torch.where(gate > limit, limit, gate)
+        up = torch.where(up.abs() > limit, limit * up.sign(), up)
+        return gate * torch.sigmoid(alpha * gate) * (up + beta)
     return epilogue.activate(gate) * (1 if up is None else epilogue.up_factor(up))
 
 
