@@ -24,7 +24,8 @@ def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
         "BLOCK_M": tile.block_m,
         "COMBS": tile.combs,
         "WARPS": tile.warps,
-        "CTAS_PER_SM": tile.ctas_per_sm,
+        # For sm_110, ptxas needs more than 128 registers for one of this tile's variants.
+        "CTAS_PER_SM": tile.ctas_per_sm - (target.capability == 110 and tile == (16, 32, 4)),
         "LOADS_AHEAD": int(tile.loads_ahead(target)),
         "WHOLE_K_BLOCKS": int(all(k % BLOCK_K == 0 for _, _, k in problem.shapes)),
         "SMEM_BYTES": smem_bytes,
