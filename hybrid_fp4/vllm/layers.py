@@ -1,18 +1,23 @@
 """One rank's part of a layer, as vLLM calls it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch.nn import functional
 
+from hybrid_fp4.api import eager, moe
+from hybrid_fp4.api.call import Call, MoeCall, Options
 from hybrid_fp4.api.gemm import dual_gemm
+from hybrid_fp4.api.op_library import define
+from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.formats import BLOCK
 from hybrid_fp4.core.tensor import NVFP4Tensor, has_row_scales, rowmajor_scales
 from hybrid_fp4.nn import Experts, Linear
 from hybrid_fp4.nn.inputs import like_input, operand
-from hybrid_fp4.nn.projection import Projection
+from hybrid_fp4.nn.projection import FLOATS, Projection
 
 K_MULTIPLE = 32
 """The PTX kernels decline any other K."""
@@ -62,22 +67,64 @@ class DualLinear(Linear):
 
 
 class RankLinear(torch.nn.Module):
-    """Pads its input with zeros, so that the loaded columns outside the window add nothing."""
+    """Pads its input with zeros, so that the loaded columns outside the window add nothing.
+
+    Outside CUDA graphs the host bounds a step. A served layer keeps its settings and its buffers,
+    so its call is put together once, and a compiled graph holds only an op that finds the layer.
+    """
 
     def __init__(self, linear: Linear, window: Window) -> None:
         super().__init__()
-        self.linear = linear
+        self.linear, self.width = linear, linear.out_features
         before = window.start % window.block
         self.padding = before, linear.in_features - before - (window.stop - window.start)
+        self._bind()
+
+    def _bind(self) -> None:
+        linear, activation, up = self.linear, None, None
+        if isinstance(linear, DualLinear):
+            activation, up = linear.activation, linear.up.current_weight()
+        options = {dtype: Options(activation, dtype, linear.allow_fp8) for dtype in FLOATS}
+        self._bound = options, linear.current_weight(), up, linear.activations, (linear,)
+        _by_address[linear.codes.data_ptr()] = self
+
+    def _apply(self, *arguments: Any, **named: Any) -> Self:
+        super()._apply(*arguments, **named)
+        self._bind()
+        return self
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if self.padding != (0, 0):
             x = functional.pad(x, self.padding)
-        return self.linear.multiply(x, bias)
+        if is_traced(x):
+            return _rank_linear(x, self.linear.codes, bias, self.width)
+        return self.multiply(x, bias)
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x` is real, and already padded."""
+        options, weight, up, mode, projections = self._bound
+        a, up_bias = operand(x, mode, *projections), None
+        if bias is not None and up is not None:
+            bias, up_bias = bias[: self.width], bias[self.width :]
+        y = eager.gemm(Call(options[x.dtype], a, weight, None, bias, None, up, up_bias))
+        return y if a is x else like_input(y, x)
+
+
+# The op takes the codes and not a name, so that all decoder layers compile to the same graph.
+_by_address: WeakValueDictionary[int, RankLinear] = WeakValueDictionary()
+_rank_linear = define(
+    "rank_linear(Tensor x, Tensor codes, Tensor? bias, int width) -> Tensor",
+    lambda x, codes, bias, width: _by_address[codes.data_ptr()].multiply(x, bias),
+    lambda x, codes, bias, width: x.new_empty((*x.shape[:-1], width)),
+)
 
 
 class RankExperts(torch.nn.Module):
-    """`expert_map` gives each expert's index on this rank, or -1. With None, all are here."""
+    """`expert_map` gives each expert's index on this rank, or -1. With None, all are here.
+
+    In W4A4, each GEMM's input scales must be all the same or absent, so that a step need launch
+    nothing to find the largest.
+    """
 
     local_index: torch.Tensor | None
 
@@ -89,12 +136,45 @@ class RankExperts(torch.nn.Module):
             expert_map = functional.pad(expert_map, (0, 1), value=-1)
             expert_map = expert_map.to(experts.up_proj.codes.device, torch.int32)
         self.register_buffer("local_index", expert_map, persistent=False)
+        self._bind()
+
+    def _bind(self) -> None:
+        experts, nothing = self.experts, torch.empty(0)
+        call = experts.as_call(nothing, nothing, nothing)
+        if call.quantizes:
+            first, down = map(_first_scale, (experts.up_proj, experts.down_proj))
+            call = call._replace(input_scale=first, down_input_scale=down)
+        options = {dtype: call.options._replace(out_dtype=dtype) for dtype in FLOATS}
+        held: tuple[Any, ...] = call[MoeCall._fields.index("b") :]
+        self._bound = options, 2 * call.b.data.shape[-1], held
+
+    def _apply(self, *arguments: Any, **named: Any) -> Self:
+        super()._apply(*arguments, **named)
+        self._bind()
+        return self
 
     def local(self, index: torch.Tensor) -> torch.Tensor:
-        return index if self.local_index is None else self.local_index[index]
+        local_index = self._buffers["local_index"]
+        return index if local_index is None else local_index[index]
 
     def forward(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return self.experts(x, self.local(index), weights)
+        options, hidden, held = self._bound
+        index = self.local(index)
+        # The layer's own forward records an op for a tracer, and explains an input that is wrong.
+        if is_traced(x) or not _are_rows(x, index, weights, hidden):
+            return self.experts(x, index, weights)
+        return moe.experts(MoeCall(options[x.dtype], x, index, weights, *held))
+
+
+def _first_scale(projection: Projection) -> torch.Tensor | None:
+    """A view, which follows a reload."""
+    return projection._buffers["input_scale"][0] if projection.calibrated else None
+
+
+def _are_rows(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, hidden: int) -> bool:
+    picks = index.shape
+    fits = len(picks) == 2 and picks == weights.shape and x.shape == (picks[0], hidden)
+    return fits and index.dtype in (torch.int32, torch.int64)
 
 
 def padded(weight: NVFP4Tensor, rows: int, k: int) -> NVFP4Tensor:

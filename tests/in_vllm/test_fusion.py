@@ -8,7 +8,8 @@ from vllm.model_executor.layers import activation, linear
 from vllm.model_executor.models.falcon_h1 import FalconH1MLP
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.vllm import layers, whole_model
+from hybrid_fp4.api import eager
+from hybrid_fp4.vllm import whole_model
 from tests.in_vllm.layers import HIDDEN, config_of, fill, on_rank
 from tests.support import served
 from tests.support.checkpoints import DATA, tiny_model
@@ -19,13 +20,14 @@ pytestmark = pytest.mark.usefixtures("process_group")
 
 @pytest.fixture
 def dual_gemms(monkeypatch):
-    calls = []
+    calls, gemm = [], eager.gemm
 
-    def noting(*args, **options):
-        calls.append(options["activation"])
-        return fp4.dual_gemm(*args, **options)
+    def noting(call):
+        if call.b2 is not None:
+            calls.append(call.options.activation)
+        return gemm(call)
 
-    monkeypatch.setattr(layers, "dual_gemm", noting)
+    monkeypatch.setattr(eager, "gemm", noting)
     return calls
 
 
@@ -125,7 +127,7 @@ def test_the_mlps_of_models(load_in_vllm, dual_gemms, tmp_path, kind):
         fp4.quantize_model(tiny_model(kind).bfloat16()).save_pretrained(folder)
     served_model, x = load_in_vllm(folder), torch.randn(5, HIDDEN).bfloat16()
     assert type(served_model).__name__.startswith("Transformers") == (kind == "llama")
+    wanted = fp4.load_model(folder).model.layers[0].mlp(x)
     dual_gemms.clear()
-    mlp, wanted = (m.model.layers[0].mlp for m in (served_model, fp4.load_model(folder)))
-    assert torch.equal(mlp(x), wanted(x))
+    assert torch.equal(served_model.model.layers[0].mlp(x), wanted)
     assert dual_gemms == ["silu"]

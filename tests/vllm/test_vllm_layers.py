@@ -10,6 +10,7 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4.checkpoint import w4a4
 from hybrid_fp4.checkpoint.quant_config import DYNAMIC_INPUTS, read_scheme
+from hybrid_fp4.dispatch import runners
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE
 from hybrid_fp4.vllm import building, plugin
 from hybrid_fp4.vllm.layers import Window
@@ -243,6 +244,46 @@ def test_a_padded_linear_is_traced_whole(activation):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for x in (inputs(3, 48, "cpu"), inputs(7, 48, "cpu")):
         assert torch.equal(compiled(x), layer(x))
+
+
+def test_layers_of_one_shape_share_a_graph_of_one_op(device):
+    graphs, x = [], inputs(3, 32, device)
+    compiled = torch.compile(
+        lambda layer, x: layer(x), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for _ in range(2):
+        parts = served.random_parts([8, 8], 32)
+        layer = builder().linear(merged(parts), [8, 8], Window(0, 32)).to(device)
+        assert_close(compiled(layer, x).cpu(), served.linear_result(x, parts), 0.51)
+    (graph,) = graphs
+    calls = [node.target for node in graph.graph.nodes if node.op.startswith("call")]
+    assert calls == [torch.ops.hybrid_fp4.rank_linear.default]
+
+
+def test_a_global_scale_for_each_row_does_not_change_what_is_launched():
+    parts = served.random_parts([8, 8], 32), served.random_parts([16], 32)
+    with runners.noting_problems() as noted:
+        for given in parts:
+            widths = [part.shape[0] for part in given]
+            builder().linear(merged(given), widths, Window(0, 32))(inputs(1, 32, "cpu"))
+    assert len(noted) == 2 and noted[0] == noted[1]
+
+
+def test_experts_find_their_input_scales_with_no_launch_even_after_a_reload(monkeypatch):
+    w13, w2 = stacked(served.random_stacks(EXPERTS, HIDDEN, 32))
+    layer = builder("fp4").experts(w13, w2, None, None)
+    w13[INPUT_SCALE][1, 0], w2[INPUT_SCALE][2] = 2**-7, 2**-6
+    overwrite(layer, builder("fp4").experts(w13, w2, None, None), "the.layer")
+    monkeypatch.setattr("hybrid_fp4.api.moe.experts", lambda call: call)
+    monkeypatch.setattr(torch.Tensor, "amax", None)
+    call = layer(inputs(3, HIDDEN, "cpu"), *random_routing(3, "cpu", EXPERTS))
+    assert (call.input_scale.item(), call.down_input_scale.item()) == (2**-7, 2**-6)
+
+
+def test_experts_refuse_an_input_of_another_width():
+    layer = builder().experts(*stacked(served.random_stacks(EXPERTS, HIDDEN, 32)), None, None)
+    with pytest.raises(ValueError, match=rf"hidden_states must be \[\.\.\., {HIDDEN}\]"):
+        layer(inputs(3, 32, "cpu"), *random_routing(3, "cpu", EXPERTS))
 
 
 @pytest.mark.parametrize(
