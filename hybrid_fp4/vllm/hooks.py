@@ -17,7 +17,7 @@ _LOADER = "vllm.model_executor.model_loader"
 # that we look up on its own. If it stopped using one, our code could be skipped without an error.
 NAMES_IN_USE = {
     "vllm.config.vllm": ("maybe_update_config", "additional_config", "weight_transfer_config"),
-    "vllm.config.kernel": ("linear_backend", "linear_backend_per_quant"),
+    "vllm.config.kernel": ("linear_backend", "linear_backend_per_quant", "monokernel"),
     "vllm.envs": ("VLLM_BATCH_INVARIANT", "VLLM_RELOAD_MODE"),
     f"{_LAYERS}.fused_moe.config": (
         "is_lora_enabled",

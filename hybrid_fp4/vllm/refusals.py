@@ -52,6 +52,11 @@ def check_engine(engine: Any) -> None:
             f"{', '.join(_WHOLE_TRANSFERS)}"
         )
     kernels = engine.kernel_config
+    if kernels.monokernel:
+        _refuse(
+            "would be bypassed by a model's own decode kernels; leave out --monokernel and "
+            "decode_backend=latency_specialized"
+        )
     # This is no error, since the FP8 layers of a mixed checkpoint do follow the flag.
     if kernels.linear_backend != "auto" or kernels.linear_backend_per_quant:
         _logger.warning_once("--linear-backend does not apply to the FP4 layers that %s runs", NAME)

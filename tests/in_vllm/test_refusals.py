@@ -53,6 +53,12 @@ def test_batch_invariance(monkeypatch):
         build_linear()
 
 
+def test_a_models_own_decode_kernels():
+    with on_rank() as engine, refused("leave out --monokernel"):
+        engine.kernel_config.monokernel = True
+        build_linear()
+
+
 def test_a_load_format_of_repacked_tensors():
     with on_rank() as engine, refused("--load-format sharded_state"):
         engine.load_config.load_format = "sharded_state"
