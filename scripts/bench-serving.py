@@ -2,10 +2,12 @@
 """Measures the tokens a second that vLLM serves on our kernels and on its own.
 
 Run it with the Python of any environment that has vLLM and hybrid_fp4. It installs nothing.
-Each contender gets an engine in a process of its own, one after another.
+Each contender gets an engine in a process of its own, and only one is timed at a time.
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -15,8 +17,10 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +52,7 @@ WORK = (
     *("prefill:1x640", "prefill:4x2048", "chat:64x256+96"),
 )
 TOLERANCE, AGREEING_SAMPLES = 0.03, 3
+PROFILED_STEPS, PROFILED_KERNELS = 8, 25
 
 
 class Work(NamedTuple):
@@ -162,58 +167,178 @@ def start_engine(model: str, options: dict[str, Any], is_random: bool) -> Any:
     return LLM(model, **{"load_format": "random" if is_random else "auto"} | options)
 
 
-def measure(contender: str, model: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to where the table will go.
-    options = {
-        "skip_tokenizer_init": True,
-        "enable_prefix_caching": False,
-        "max_model_len": max(work.prompt + work.new for work in arguments.work) + 2,
-        "max_num_seqs": max(work.sequences for work in arguments.work),
-    }
-    options |= CONTENDERS[contender][1] | arguments.engine
-    engine = start_engine(model, options, arguments.model in SHAPES)
-    from vllm import SamplingParams
-    from vllm.platforms import current_platform
+class Contender:
+    """An engine. Each lives in a process of its own, which `ask` reaches."""
 
-    vocabulary = range(engine.model_config.get_vocab_size())
+    started: "Contender"
 
-    def run(work: Work, new: int) -> float:
-        draw = random.Random(0)
+    def __init__(self, name: str, model: str, arguments: argparse.Namespace) -> None:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to where the table will go.
+        options = {
+            "skip_tokenizer_init": True,
+            "enable_prefix_caching": False,
+            "max_model_len": max(work.prompt + work.new for work in arguments.work) + 2,
+            "max_num_seqs": max(work.sequences for work in arguments.work),
+        }
+        if arguments.together:
+            # With a cache of a given size, the share is only what must be free at the start.
+            options["kv_cache_memory_bytes"] = int(arguments.together * (1 << 30))
+            options["gpu_memory_utilization"] = 0.01
+        options |= CONTENDERS[name][1] | arguments.engine
+        self.arguments = arguments
+        self.engine = start_engine(model, options, arguments.model in SHAPES)
+
+    def warm_up(self) -> str:
+        """The first run of a work may compile kernels. Returns the name of the device."""
+        from vllm.platforms import current_platform
+
+        cache = self.engine.llm_engine.vllm_config.cache_config
+        for work in self.arguments.work:
+            blocks = -(-(work.prompt + work.new + 2) // cache.block_size) * work.sequences
+            # Otherwise sequences would wait for each other, and the figure be of a smaller batch.
+            if blocks >= cache.num_gpu_blocks:
+                raise RuntimeError(
+                    f"{work} needs {blocks + 1} blocks of KV cache, and there are "
+                    f"{cache.num_gpu_blocks}"
+                )
+            sample_rate(self.run, work, 0)
+        return "CPU" if current_platform.is_cpu() else current_platform.get_device_name()
+
+    def run(self, work: Work, new: int) -> float:
+        from vllm import SamplingParams
+
+        draw, vocabulary = random.Random(0), range(self.engine.model_config.get_vocab_size())
         prompts = [
             {"prompt_token_ids": draw.choices(vocabulary, k=work.prompt)}
             for _ in range(work.sequences)
         ]
         sampling = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
         start = time.perf_counter()
-        results = engine.generate(prompts, sampling, use_tqdm=False)
+        results = self.engine.generate(prompts, sampling, use_tqdm=False)
         seconds = time.perf_counter() - start
         if any(len(result.outputs[0].token_ids) != new for result in results):
-            raise RuntimeError(f"{contender} stopped early in {work}; raise max_model_len")
+            raise RuntimeError(f"a sequence stopped early in {work}; raise max_model_len")
         return seconds
 
-    def figure(work: Work) -> Figure:
-        sample_rate(run, work, 0)  # The first run may compile kernels.
-        return settle(lambda: sample_rate(run, work, arguments.seconds), arguments.samples)
+    def figure(self, work: Work) -> dict[str, Any]:
+        sample = functools.partial(sample_rate, self.run, work, self.arguments.seconds)
+        return settle(sample, self.arguments.samples)._asdict()
 
-    try:
-        figures = {str(work): figure(work)._asdict() for work in arguments.work}
-    finally:
-        engine.llm_engine.engine_core.shutdown()
-    device = "CPU" if current_platform.is_cpu() else current_platform.get_device_name()
-    return {"device": device, "figures": figures}
+    def profile(self, work: Work) -> list[tuple[str, float, float]]:
+        """Each kernel's name, microseconds and launches in one step of a decode, or in a prefill.
+
+        A kernel that is launched early counts the time that it waits for the one before it.
+        """
+        from torch import profiler
+
+        times: Counter[str] = Counter()
+        launches: Counter[str] = Counter()
+        steps = PROFILED_STEPS if work.new else 1
+        for new, sign in ((2 + steps, 1), (2, -1)) if work.new else ((1, 1),):
+            with profiler.profile() as recorded:
+                self.run(work, new)
+            for event in recorded.key_averages():
+                if event.device_type.name == "CUDA" and not event.is_user_annotation:
+                    times[event.key] += sign * event.device_time_total
+                    launches[event.key] += sign * event.count
+        return [
+            (name, total / steps, launches[name] / steps)
+            for name, total in times.most_common()
+            if launches[name] > 0
+        ]
+
+    def stop(self) -> None:
+        self.engine.llm_engine.engine_core.shutdown()
+
+
+def start(name: str, model: str, arguments: argparse.Namespace) -> str:
+    Contender.started = Contender(name, model, arguments)
+    return Contender.started.warm_up()
+
+
+def ask(method: str, *arguments: Any) -> Any:
+    return getattr(Contender.started, method)(*arguments)
+
+
+class Report:
+    """It is written anew after each figure, so that an interrupted run keeps those that it has."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.began = arguments, time.monotonic()
+        self.versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "torch"))
+        self.results: dict[str, Any] = {}
+        self.failed: set[str] = set()
+
+    def note(self, text: str) -> None:
+        print(f"[{time.monotonic() - self.began:.0f} s] {text}", file=sys.stderr)
+        if path := self.arguments.json:
+            head = {"model": self.arguments.model, "versions": self.versions}
+            path.write_text(json.dumps(head | {"results": self.results}, indent=1))
+
+    @contextlib.contextmanager
+    def trying(self, name: str) -> Iterator[None]:
+        """A contender that fails, as by not fitting, must not cost the others."""
+        try:
+            yield
+        except Exception as error:
+            self.failed.add(name)
+            traceback.print_exception(error)
+            self.note(f"{name} failed: {error!r}")
+
+    def show(self) -> None:
+        if self.results:
+            device = next(iter(self.results.values()))["device"]
+            print(f"{self.arguments.model} on {device}, {self.versions}\n")
+            print(table(self.results, self.arguments.work))
+        for name, result in self.results.items():
+            for work, kernels in result["profiles"].items():
+                print(f"\n| Kernels of {name} in {work} | Microseconds | Launches |\n|---|--:|--:|")
+                for kernel, microseconds, launches in kernels[:PROFILED_KERNELS]:
+                    print(f"| {kernel[:80]} | {microseconds:,.0f} | {launches:g} |")
+
+
+def measure(models: dict[str, str], arguments: argparse.Namespace, report: Report) -> None:
+    """Starts an engine for each of these contenders. Once all are idle, times them in turn."""
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in models}
+        starts = {
+            name: processes[name].submit(start, name, model, arguments)
+            for name, model in models.items()
+        }
+        for name, started in starts.items():
+            with report.trying(name):
+                report.results[name] = {"device": started.result(), "figures": {}, "profiles": {}}
+                report.note(f"{name} is ready")
+        jobs = [("figure", work, name) for work in arguments.work for name in models]
+        # The profiler slows a process from its first use on.
+        jobs += [("profile", work, name) for work in arguments.profile for name in models]
+        for method, work, name in jobs:
+            if name not in report.failed:
+                with report.trying(name):
+                    found = processes[name].submit(ask, method, work).result()
+                    report.results[name][f"{method}s"][str(work)] = found
+                    report.note(f"{name} has its {method} of {work}")
+        for process in processes.values():
+            with contextlib.suppress(BrokenExecutor):
+                process.submit(ask, "stop")
 
 
 def table(results: dict[str, Any], all_work: list[Work]) -> str:
     """Markdown. Where stock NVFP4 ran, each other figure comes with its ratio to that."""
     lines = [f"| Tokens a second | {' | '.join(results)} |", "|---|" + "--:|" * len(results)]
     for work in map(str, all_work):
-        figures = {name: Figure(**result["figures"][work]) for name, result in results.items()}
-        cells = []
+        figures = {
+            name: Figure(**result["figures"][work])
+            for name, result in results.items()
+            if work in result["figures"]
+        }
+        cells = dict.fromkeys(results, "")
         for name, (rate, is_stable, _) in figures.items():
             has_ratio = "stock" in figures and name != "stock"
             ratio = f" ({rate / figures['stock'].tokens_per_second:.2f})" if has_ratio else ""
-            cells.append(f"{rate:,.0f}{ratio}" + ("" if is_stable else " unstable"))
-        lines.append(f"| {work} | {' | '.join(cells)} |")
+            cells[name] = f"{rate:,.0f}{ratio}" + ("" if is_stable else " unstable")
+        lines.append(f"| {work} | {' | '.join(cells.values())} |")
     return "\n".join(lines)
 
 
@@ -234,10 +359,28 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("--engine", type=json.loads, default={}, metavar="JSON", help="more arguments of vllm.LLM")
     add("--seconds", type=float, default=1.0, help="the least time of a sample (default: 1)")
     add("--samples", type=int, default=15, help="the most samples of a figure (default: 15)")
+    add(
+        "--together",
+        type=float,
+        metavar="GIB",
+        help="start all engines at once, each with a KV cache of this size, and time them in turn",
+    )
+    add(
+        "--profile",
+        nargs="+",
+        type=parse_work,
+        default=[],
+        metavar="WORK",
+        help="also list the GPU's kernels in one step of each of these, which must be in --work",
+    )
     add("--json", type=Path, metavar="FILE", help="also write every sample there")
     arguments = parser.parse_args(words)
     if arguments.samples < 1 or not isinstance(arguments.engine, dict):
         parser.error("--samples must be at least 1, and --engine a JSON object")
+    if arguments.together is not None and not arguments.together > 0:
+        parser.error("--together takes the size of a cache, which must be above 0")
+    if not set(arguments.profile) <= set(arguments.work):
+        parser.error("--profile takes only what is in --work")
     if arguments.model in SHAPES and (arguments.fp8 or arguments.bf16):
         parser.error("--fp8 and --bf16 go with a checkpoint, and not with random weights")
     arguments.checkpoints = {"nvfp4": arguments.model, "fp8": arguments.fp8, "bf16": arguments.bf16}
@@ -253,26 +396,19 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
 
 def main(words: list[str]) -> int:
-    arguments, results = parse_arguments(words), {}
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("vllm", "torch"))
+    arguments = parse_arguments(words)
+    report, models = Report(arguments), {}
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.contenders:
             number_format = CONTENDERS[name][0]
             model = arguments.checkpoints[number_format]
             if arguments.model in SHAPES:
                 model = write_config(arguments.model, number_format, Path(folder, number_format))
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                try:
-                    results[name] = process.submit(measure, name, model, arguments).result()
-                except Exception as error:  # One that does not fit must not cost the others.
-                    print(f"{name} failed: {error!r}", file=sys.stderr)
-    if results:
-        device = next(iter(results.values()))["device"]
-        print(f"{arguments.model} on {device}, {versions}\n\n{table(results, arguments.work)}")
-    if arguments.json:
-        report = {"model": arguments.model, "versions": versions, "results": results}
-        arguments.json.write_text(json.dumps(report, indent=1))
-    return int(len(results) < len(set(arguments.contenders)))
+            models[name] = model
+        for names in [list(models)] if arguments.together else [[name] for name in models]:
+            measure({name: models[name] for name in names}, arguments, report)
+    report.show()
+    return int(bool(report.failed))
 
 
 if __name__ == "__main__":

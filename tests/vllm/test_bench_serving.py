@@ -34,6 +34,9 @@ def test_the_table_has_ratios_and_marks_what_did_not_settle():
     results = {"ours": result(1500, False), "stock": result(1200, True)}
     table = bench.table(results, [bench.parse_work("prefill:1x8")])
     assert table.splitlines()[-1] == "| prefill:1x8 | 1,500 (1.25) unstable | 1,200 |"
+    results["stock"]["figures"].clear()
+    table = bench.table(results, [bench.parse_work("prefill:1x8")])
+    assert table.splitlines()[-1] == "| prefill:1x8 | 1,500 unstable |  |"
 
 
 def test_the_contenders_are_those_that_have_weights():
@@ -49,6 +52,8 @@ def test_the_contenders_are_those_that_have_weights():
         ("tiny --fp8 a/model", "not with random weights"),
         ("tiny --work decode:1x8", "is not of the form"),
         ("tiny --work prefill:0x8", "is not of the form"),
+        ("tiny --together 0", "above 0"),
+        ("tiny --profile decode:3x4+5", "only what is in --work"),
         ("tiny --engine []", "a JSON object"),
     ],
 )
