@@ -23,9 +23,11 @@ os.environ |= {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_CI_ENV": "1",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
-    "VLLM_CACHE_ROOT": str(Path(sys.prefix) / "cache"),
-    "PYTHONPATH": str(Path(__file__).parents[2]),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+    ),
 }
+os.environ.setdefault("VLLM_CACHE_ROOT", str(Path(sys.prefix) / "cache"))
 os.environ.pop("HYBRID_FP4_BACKEND", None)
 
 import torch
@@ -47,6 +49,7 @@ else:
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also start the slow engines")
+    parser.addoption("--checkpoint", type=Path, help="a trained NVFP4 model, to serve on a GPU")
 
 
 def pytest_collection_modifyitems(config, items):
