@@ -37,7 +37,8 @@ def shortlist(family: Family, problem: Problem, target: Target) -> Iterator[Esti
     found = False
     if problem.form != "list":
         representative = problem.with_m(rounded_m(problem.shapes[0][0]))
-        for leader in _leaders(family, representative, target):
+        # No estimate reads the card's name. Without it, a call finds the rankings of `warmup`.
+        for leader in _leaders(family, representative, target._replace(name="")):
             if leader.kernel.declines(problem, target) is None:
                 found = True
                 yield leader

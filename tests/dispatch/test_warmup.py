@@ -15,6 +15,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import (
     helper_kernels,
+    heuristic,
     moe,
     plan,
     precompile,
@@ -315,3 +316,11 @@ for tokens in range(1, {max_tokens} + 1):
 """
     run_python("-c", script, HYBRID_FP4_CACHE=tmp_path)
     assert len(list(tmp_path.glob("tables/*.json"))) == tune
+
+
+def test_no_number_of_tokens_needs_a_new_ranking(monkeypatch):
+    problem, card = parse_shape("1x640x384", "bf16"), ARCHITECTURES["sm_90"].with_card("a card")
+    precompile.needed({problem: 64}, card, "auto", set())
+    monkeypatch.delattr(heuristic, "rank")
+    chosen = {plan.choose(problem.with_m(m), card, "auto").kernel.backend for m in range(1, 65)}
+    assert chosen == {"ptx"}
