@@ -1,6 +1,6 @@
 """The quantizer and MoE routing: on their CUDA kernels where those run, else on the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,19 @@ def quantize(
     if x.dtype is torch.float64:
         x = x.float()
     return _run(quantizer.quantize, reference_quantizer.quantize, x, global_scale, per_row)
+
+
+def quantize_shared(x: torch.Tensor, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
+    """Quantizes rows with the largest of the input scales, or with none, each row by itself."""
+    if not input_scales:
+        return quantize(x, None, per_row=True)
+    scales = as_kernels_read(input_scales, x.device)
+    return _run(quantizer.quantize_shared, reference_quantizer.quantize_shared, x, scales)
+
+
+def as_kernels_read(scales: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """A layer's buffers may have been moved or replaced one by one."""
+    return [scale.to(device, torch.float32).contiguous() for scale in scales]
 
 
 def spread(x: torch.Tensor, index: torch.Tensor, experts: int) -> reference_routing.Spread:

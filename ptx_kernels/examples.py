@@ -13,7 +13,8 @@ def example_programs(target: Target) -> list[Program]:
     programs = [routing.describe_spread(wide, 1, 1, 32, 1, target) for wide in (False, True)]
     for name in FLOAT_DTYPES:
         for describe in (quantizer.describe, quantizer.describe_rows):
-            programs += [describe(name, (1, 16), fits, target) for fits in (False, True)]
+            programs += [describe(name, (1, 16), scale, target) for scale in ("given", "dynamic")]
+        programs.append(quantizer.describe(name, (1, 16), "shared", target))
         programs += [routing.describe_combine(name, name, 1, 1, width, target) for width in (16, 1)]
     for case in checking.CASES:
         routing_types = Routing(True, "fp32", case.top_k)

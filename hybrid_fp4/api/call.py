@@ -65,8 +65,17 @@ class MoeCall(NamedTuple):
     bias2: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None
-    """With `quantizes`, the global scale for `x`. With None, each token gets a dynamic one."""
+    input_scale2: torch.Tensor | None = None
+    """With `quantizes`, `x` gets the largest value in these two, or else dynamic scales."""
     down_input_scale: torch.Tensor | None = None
     quantizes: bool = False
     """Whether both GEMMs take NVFP4 activations."""
     weights_on_input: bool = False
+
+    @property
+    def input_scales(self) -> list[torch.Tensor]:
+        return [scale for scale in (self.input_scale, self.input_scale2) if scale is not None]
+
+    @property
+    def down_input_scales(self) -> list[torch.Tensor]:
+        return [] if self.down_input_scale is None else [self.down_input_scale]

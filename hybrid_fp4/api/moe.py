@@ -5,6 +5,7 @@ backward pass.
 """
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 
@@ -19,7 +20,6 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.reference.routing import Spread
 from hybrid_fp4.core.target import target_of
-from hybrid_fp4.core.tensor import as_global_scale
 from hybrid_fp4.dispatch import helper_kernels, moe, runners
 from hybrid_fp4.dispatch.plan import resolve_backend
 from hybrid_fp4.ptx_kernels.moe_gemv.kernel import MOST_TOKENS
@@ -37,7 +37,7 @@ def experts(call: MoeCall) -> torch.Tensor:
         places, weights = places.view(weights.shape), torch.ones_like(weights)
     else:
         rows, ends, places = gate_and_up(call)
-    a = _as_operand(rows, call.quantizes, call.down_input_scale)
+    a = _as_operand(rows, call.quantizes, call.down_input_scales)
     options = call.options._replace(activation=None)
     rows = eager.gemm(Call(options, a, call.down, None, call.down_bias, ends))
     return helper_kernels.combine(rows, places, weights)
@@ -62,11 +62,11 @@ def run_gemvs(call: MoeCall) -> MoeOperands | None:
     first = Operands(x, call.b, hidden, call.b2, call.bias, picks, call.bias2)
     second = Operands(hidden, call.down, out, None, call.down_bias, picks)
     _, (first, second) = eager.stage(problem.gate_up, (first, second))
-    input_scale, down_input_scale = (
-        None if scale is None else as_global_scale(scale, (), x.device)
-        for scale in (call.input_scale, call.down_input_scale)
+    scales, down_scales = (
+        helper_kernels.as_kernels_read(own, x.device)
+        for own in (call.input_scales, call.down_input_scales)
     )
-    operands = MoeOperands(first, second, weights.contiguous(), (input_scale, down_input_scale))
+    operands = MoeOperands(first, second, weights.contiguous(), (scales, down_scales))
     if not (start := runners.moe_gemv_for(problem, operands.routing, x.device, backend)):
         return None
     start(operands.words())
@@ -98,8 +98,8 @@ def pose(call: MoeCall, top_k: int) -> MoeProblem:
     picks, x_format = len(call.x) * top_k, FLOAT_NAMES[call.x.dtype]
     a_format = "fp4" if call.quantizes else "fp16" if x_format == "fp16" else "bf16"
 
-    def gemm(n: int, k: int, epilogue: Epilogue, scale: torch.Tensor | None) -> Problem:
-        per_row = call.quantizes and scale is None
+    def gemm(n: int, k: int, epilogue: Epilogue, scales: Sequence[torch.Tensor]) -> Problem:
+        per_row = call.quantizes and not scales
         return Problem(
             "experts", ((picks, n, k),), count, epilogue, a_format, 0, per_row, allow_fp8
         )
@@ -107,8 +107,8 @@ def pose(call: MoeCall, top_k: int) -> MoeProblem:
     gate = Epilogue.of(call.b2 is not None, activation, x_format)
     linear = Epilogue(out_format=FLOAT_NAMES[out_dtype or call.x.dtype])
     return MoeProblem(
-        gemm(n, 2 * half_k, gate, call.input_scale),
-        gemm(down_n, n, linear, call.down_input_scale),
+        gemm(n, 2 * half_k, gate, call.input_scales),
+        gemm(down_n, n, linear, call.down_input_scales),
         top_k,
     )
 
@@ -124,7 +124,7 @@ def gate_and_up(call: MoeCall) -> Spread:
     rows, ends, places = helper_kernels.spread(
         x if call.quantizes else _in_16_bits(x), index, count
     )
-    a = _as_operand(rows, call.quantizes, call.input_scale)
+    a = _as_operand(rows, call.quantizes, call.input_scales)
     options = call.options._replace(out_dtype=x.dtype)
     out = eager.gemm(Call(options, a, call.b, None, call.bias, ends, call.b2, call.bias2))
     return out, ends, places
@@ -138,7 +138,7 @@ def _with_gather(call: MoeCall, problem: Problem, backend: str) -> Spread | None
     x, index, ((picks, n, _),) = call.x, call.picks, problem.shapes
     offsets = index.new_empty(problem.count + picks, dtype=torch.int32)
     ends, places = offsets[: problem.count], offsets.new_empty(index.shape)
-    a, out = _as_operand(x, call.quantizes, call.input_scale), x.new_empty(picks, n)
+    a, out = _as_operand(x, call.quantizes, call.input_scales), x.new_empty(picks, n)
     group = Operands(a, call.b, out, call.b2, call.bias, offsets, call.bias2)
     _check(call)
     if helper_kernels.sort_picks(index, offsets, places):
@@ -154,12 +154,8 @@ def _with_weighted_inputs(call: MoeCall) -> MoeCall:
     return call._replace(x=inputs.flatten(0, 1), picks=call.picks.flatten().unsqueeze(1))
 
 
-def _as_operand(rows: torch.Tensor, quantizes: bool, scale: torch.Tensor | None) -> Activations:
-    if not quantizes:
-        return _in_16_bits(rows)
-    if scale is None:
-        return helper_kernels.quantize(rows, None, per_row=True)
-    return helper_kernels.quantize(rows, as_global_scale(scale, rows.shape, rows.device))
+def _as_operand(rows: torch.Tensor, quantizes: bool, scales: Sequence[torch.Tensor]) -> Activations:
+    return helper_kernels.quantize_shared(rows, scales) if quantizes else _in_16_bits(rows)
 
 
 def _in_16_bits(rows: torch.Tensor) -> torch.Tensor:

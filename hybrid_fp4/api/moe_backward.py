@@ -4,7 +4,7 @@ Each pick has a row of every width, which would be many times the size of the la
 forward pass keeps none of them, and they are computed again here.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -13,7 +13,6 @@ from hybrid_fp4.api.backward import Gradients
 from hybrid_fp4.api.call import Activations, Call, MoeCall
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.formats import FLOAT_NAMES
-from hybrid_fp4.core.tensor import as_global_scale
 from hybrid_fp4.dispatch import backward as steps
 from hybrid_fp4.dispatch import helper_kernels
 
@@ -44,7 +43,7 @@ def _with_weights_on_output(
     half = torch.float16 if x.dtype is torch.float16 else torch.bfloat16
     plain = options._replace(activation=None, out_dtype=half)
     rows, ends, places = helper_kernels.spread(x, call.picks, len(call.b.data))
-    a = _as_operand(call, rows, call.input_scale, half)
+    a = _as_operand(call, rows, call.input_scales, half)
     before = backward.pre_activations(
         Call(options, a, call.b, None, call.bias, ends, call.b2, call.bias2)
     )
@@ -56,7 +55,7 @@ def _with_weights_on_output(
     found: Gradients = {}
     if "weights" in wanted:
         hidden = steps.apply_gate(epilogue, before, options.backend)
-        a = _as_operand(call, hidden, call.down_input_scale, half)
+        a = _as_operand(call, hidden, call.down_input_scales, half)
         wide = plain._replace(out_dtype=torch.float32)
         outputs = eager.gemm(Call(wide, a, call.down, None, call.down_bias, ends))
         sums = outputs.mul_(of_rows).sum(1)
@@ -99,13 +98,10 @@ def _pick_of_each_row(places: torch.Tensor) -> torch.Tensor:
 
 
 def _as_operand(
-    call: MoeCall, rows: torch.Tensor, scale: torch.Tensor | None, half: torch.dtype
+    call: MoeCall, rows: torch.Tensor, scales: Sequence[torch.Tensor], half: torch.dtype
 ) -> Activations:
     """The rows as the forward pass gave them to a GEMM."""
-    if not call.quantizes:
-        return rows.to(half)
-    given = None if scale is None else as_global_scale(scale, rows.shape, rows.device)
-    return helper_kernels.quantize(rows, given, per_row=scale is None)
+    return helper_kernels.quantize_shared(rows, scales) if call.quantizes else rows.to(half)
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from hybrid_fp4.api.validate import check_operand, require_nvfp4
 from hybrid_fp4.core.errors import describe, require_bool, require_device, require_tensor
 from hybrid_fp4.core.formats import BLOCK, FLOAT_NAMES
 from hybrid_fp4.core.reference import mse_quantizer
+from hybrid_fp4.core.reference.quantizer import largest_of
 from hybrid_fp4.core.scale_layout import to_blocked
 from hybrid_fp4.core.tensor import (
     GlobalScale,
@@ -95,6 +96,15 @@ def quantize(
         rounded = run(x.detach(), scale, per_row)
     # A parameter is taken for a weight, which must not be kept alive by its quantized copy.
     return rounded if type(x) is torch.nn.Parameter else straight_through.track(rounded, x)
+
+
+def quantize_input(x: torch.Tensor, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
+    """Quantizes a layer's checked input with the largest input scale, or with none, by row."""
+    if not input_scales or is_traced(x, *input_scales):
+        return quantize(x, largest_of(input_scales), per_row=not input_scales)
+    if not x.requires_grad:
+        return helper_kernels.quantize_shared(x, input_scales)
+    return straight_through.track(helper_kernels.quantize_shared(x.detach(), input_scales), x)
 
 
 def concat(tensors: Sequence[NVFP4Tensor]) -> NVFP4Tensor:

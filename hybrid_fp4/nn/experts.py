@@ -13,13 +13,7 @@ from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor, own_copy
 from hybrid_fp4.nn.attributes import with_current_names
-from hybrid_fp4.nn.inputs import (
-    as_autocast_asks,
-    as_rows,
-    check_input,
-    like_input,
-    shared_input_scale,
-)
+from hybrid_fp4.nn.inputs import as_autocast_asks, as_rows, check_input, like_input
 from hybrid_fp4.nn.projection import FLOATS, Projection, as_parameter, check_mlp
 from hybrid_fp4.nn.state_dict.modelopt import PARTS
 from hybrid_fp4.nn.state_dict.save_load import StateDictLayer
@@ -135,10 +129,10 @@ class Experts(StateDictLayer):
         projections: Any = self._modules
         gate, up, down = self.gate_proj, projections["up_proj"], projections["down_proj"]
         if gate is None:
-            first, b, b2 = [up], up.current_weight(), None
+            b, b2 = up.current_weight(), None
             bias, bias2 = self.up_proj_bias, None
         else:
-            first, b, b2 = [gate, up], gate.current_weight(), up.current_weight()
+            b, b2 = gate.current_weight(), up.current_weight()
             bias, bias2 = self.gate_proj_bias, self.up_proj_bias
         quantizes = self.activations == "fp4"
         return MoeCall(
@@ -152,8 +146,9 @@ class Experts(StateDictLayer):
             bias,
             bias2,
             self.down_proj_bias,
-            shared_input_scale(*first) if quantizes else None,
-            shared_input_scale(down) if quantizes else None,
+            gate.scales_in_use() if quantizes and gate is not None else None,
+            up.scales_in_use() if quantizes else None,
+            down.scales_in_use() if quantizes else None,
             quantizes,
             self.weights_on_input,
         )

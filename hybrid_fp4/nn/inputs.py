@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from hybrid_fp4.api.quantize import quantize
+from hybrid_fp4.api.quantize import quantize_input
 from hybrid_fp4.api.validate import check_rows
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import require_device, require_tensor
@@ -38,17 +38,8 @@ def operand(x: torch.Tensor, mode: str, *projections: Projection) -> NVFP4Tensor
         return x.bfloat16() if x.dtype is torch.float32 else x
     if type(x) is torch.nn.Parameter:  # `quantize` would take it for a frozen weight.
         x = x.view_as(x)
-    scale = shared_input_scale(*projections)
-    return quantize(as_rows(x), scale, per_row=scale is None)
-
-
-def shared_input_scale(*projections: Projection) -> torch.Tensor | None:
-    """Returns the largest input scale, which clips no value that any of them was calibrated on."""
-    largest = None
-    for projection in projections:
-        if (scale := projection.scale_in_use()) is not None:
-            largest = scale if largest is None else torch.maximum(largest, scale)
-    return largest
+    scales = [projection.scales_in_use() for projection in projections]
+    return quantize_input(as_rows(x), [own for own in scales if own is not None])
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:

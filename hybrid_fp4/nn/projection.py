@@ -138,12 +138,15 @@ class Projection(GuardedModule):
 
     def scale_in_use(self) -> torch.Tensor | None:
         """Returns the scale to quantize inputs with, or None if each row gets a dynamic scale."""
+        scale = self.scales_in_use()
+        return scale.amax() if scale is not None and scale.ndim else scale
+
+    def scales_in_use(self) -> torch.Tensor | None:
+        """As `scale_in_use`, but with that of each matrix, of which kernels take the largest."""
         if not is_compiling() and self._in_graphs:
             self._in_graphs.add("input_scale")
         scale = self._buffers["input_scale"]
-        if scale is None or not self.calibrated:
-            return None
-        return scale.amax() if scale.ndim else scale
+        return scale if scale is not None and self.calibrated else None
 
     # torch's `get_model_state_dict` looks up each key of a state as an attribute, hence these two.
 

@@ -5,6 +5,7 @@ held against the hidden values that the first really wrote.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from hybrid_fp4.ptx_kernels.moe_gemv.kernel import KERNEL
 from hybrid_fp4.ptx_kernels.moe_gemv.operands import MoeOperands
 
 _EXPERTS = 5
+_INPUT_SCALES = 130  # More than a warp loads at once.
 
 
 class Case(NamedTuple):
@@ -60,9 +62,12 @@ class Case(NamedTuple):
         )
         weights = torch.randn(picks.shape, generator=generator, device=device).to(dtype)
         weights[(picks < 0) | (picks >= _EXPERTS)] = math.nan
-        scale = None if self.input_scale is None else x.new_tensor(self.input_scale).float()
+        scales: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
+        if self.input_scale is not None:
+            rising = torch.linspace(0.1, 1, _INPUT_SCALES, device=device) * self.input_scale
+            scales = [rising[:3].clone(), rising], [rising / 2]
         second = second._replace(a=first.out, out=second.out[: self.tokens], offsets=picks)
-        return MoeOperands(first._replace(a=x, offsets=picks), second, weights, (scale, scale))
+        return MoeOperands(first._replace(a=x, offsets=picks), second, weights, scales)
 
 
 # K is longer than the loads in flight, or shorter than the warps, and ends inside a block.
@@ -115,15 +120,13 @@ def _keys(group: Operands) -> torch.Tensor:
 
 
 def _for_each_pick(
-    problem: Problem, group: Operands, rows: torch.Tensor, scale: torch.Tensor | None
+    problem: Problem, group: Operands, rows: torch.Tensor, scales: Sequence[torch.Tensor]
 ) -> accuracy.Expected:
     keys, order = _keys(group).sort()
     ends = torch.searchsorted(keys, torch.arange(problem.count).to(keys), right=True).int()
     rows, out = rows[order], rows.new_empty(problem.shapes[0][:2])
     if problem.a_format == "fp4":
-        on_cpu = quantizer.quantize(
-            rows.cpu(), None if scale is None else scale.cpu(), scale is None
-        )
+        on_cpu = quantizer.quantize_shared(rows.cpu(), [scale.cpu() for scale in scales])
         group = group._replace(a=on_cpu.to(rows.device))
     else:
         group = group._replace(a=rows.to(FLOAT_DTYPES[problem.a_format]))

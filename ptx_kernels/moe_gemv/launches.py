@@ -6,8 +6,9 @@ from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.groups import group_struct, problem_defines
 from hybrid_fp4.ptx_kernels.moe_gemv.operands import ROUTER_WEIGHTS, Routing
 from hybrid_fp4.ptx_kernels.moe_gemv.tile import TileConfig, token_bytes
+from hybrid_fp4.ptx_kernels.quantizer import INPUT_SCALES
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
-from hybrid_fp4.ptx_kernels.runtime.structs import Struct
+from hybrid_fp4.ptx_kernels.runtime.structs import Struct, Words
 
 
 def describe(
@@ -30,12 +31,14 @@ def _launch(
         "REGISTERS": tile.registers(layer, problem),
     }
     as_list = problem._replace(shapes=problem.shapes * 2)  # Each half has a group's words.
+    first_scale_word = ROUTER_WEIGHTS.position + 1 + half * len(INPUT_SCALES)
     return Launch(
         Source("moe_gemv/moe_gemv.cu", tuple(defines.items())),
         blocks=tile.ctas(picks // picks_per_output, n),
         threads=picks_per_output * tile.k_warps * 32,
         params=Struct(
             group=group_struct(as_list, half),
+            input_scales=Struct(Words(first_scale_word, INPUT_SCALES)),
             router_weights=ROUTER_WEIGHTS,
             router_format=FLOAT_CODES[routing.weights_format],
             has_wide_picks=int(routing.has_wide_picks),

@@ -1,5 +1,6 @@
 """The tensors of one call, and the words in which both launches receive them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,10 @@ import torch
 from hybrid_fp4.core.formats import FLOAT_NAMES
 from hybrid_fp4.core.launch_args import call_words, operand
 from hybrid_fp4.core.operands import Field, Operands
+from hybrid_fp4.ptx_kernels.quantizer import input_scale_words
 
 ROUTER_WEIGHTS = operand(2, Field(0))
-"""Its address follows the words of the two halves."""
+"""Its address follows the words of the two halves, and each half's input scales follow it."""
 
 
 class Routing(NamedTuple):
@@ -28,8 +30,8 @@ class MoeOperands(NamedTuple):
     down: Operands
     """Its `a` is the `out` of `gate_up`, which has a row for each pick."""
     router_weights: torch.Tensor
-    input_scales: tuple[torch.Tensor | None, torch.Tensor | None] = None, None
-    """In W4A4, the global scale of each half's `a`. With None, each row gets a dynamic one."""
+    input_scales: tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]] = (), ()
+    """In W4A4, each half quantizes with the largest of its scales, or with dynamic ones."""
 
     @property
     def routing(self) -> Routing:
@@ -39,8 +41,5 @@ class MoeOperands(NamedTuple):
         return Routing(picks.dtype is torch.int64, FLOAT_NAMES[weights.dtype], per_input)
 
     def words(self) -> list[int]:
-        words = call_words(0, self[:2])
-        for half, scale in enumerate(self.input_scales):
-            if scale is not None:
-                words[operand(half, Field.A_GLOBAL_SCALE).position] = scale.data_ptr()
-        return [*words, self.router_weights.data_ptr()]
+        first, second = map(input_scale_words, self.input_scales)
+        return [*call_words(0, self[:2]), self.router_weights.data_ptr(), *first, *second]

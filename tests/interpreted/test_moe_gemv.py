@@ -19,7 +19,8 @@ def run(arch, sms, case, schedule=LATE, edit=unedited, change=lambda operands: N
     operands = case.operands(torch.device("cpu"))
     change(operands)
     outs = {half.out.data_ptr() for half in operands[:2]}
-    values = (*operands.gate_up, *operands.down, operands.router_weights, *operands.input_scales)
+    scales = [scale for half in operands.input_scales for scale in half]
+    values = (*operands.gate_up, *operands.down, operands.router_weights, *scales)
     parts = (tensors_of(v) if isinstance(v, NVFP4Tensor) else [v] for v in values if v is not None)
     for address, tensor in {t.data_ptr(): t for part in parts for t in part}.items():
         device.map(hex(address), tensor, initialized=address not in outs)

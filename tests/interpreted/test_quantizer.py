@@ -8,7 +8,7 @@ from hybrid_fp4.core.operands import words_of
 from hybrid_fp4.core.reference import quantizer
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of, uninitialized
-from hybrid_fp4.ptx_kernels.quantizer import describe, describe_rows
+from hybrid_fp4.ptx_kernels.quantizer import describe, describe_rows, input_scale_words
 from tests.ptxsim import Device
 from tests.support.helpers import assert_same_bits, awkward_floats
 from tests.support.interpreter import aligned_bytes, start_ptx
@@ -51,17 +51,37 @@ def test_with_a_global_scale_per_row(arch, x_format, shape, given, monkeypatch):
     assert_gives_the_references_bits(ARCHITECTURES[arch]._replace(sms=4), x, scale, per_row=True)
 
 
+@pytest.mark.parametrize(
+    ("arch", "counts", "largest_at"),
+    [("sm_90", (1, 1), 1), ("sm_80", (300,), 299), ("sm_100", (40, 3), 35)],
+)
+def test_with_the_largest_of_the_input_scales(arch, counts, largest_at):
+    x, scales = awkward_floats((5, 48), torch.bfloat16), torch.rand(sum(counts)) / 100
+    scales[0], scales[largest_at] = -0.0, 0.0123
+    program = describe("bf16", x.shape, "shared", ARCHITECTURES[arch])
+    result = run(
+        program, ARCHITECTURES[arch], x, uninitialized(x, None), None, scales.split(counts)
+    )
+    assert_same_bits(result, quantizer.quantize(x, torch.tensor(0.0123)))
+
+
 def assert_gives_the_references_bits(target, x, scale, per_row):
-    arguments = FLOAT_NAMES[x.dtype], x.shape, scale is None, target
+    arguments = FLOAT_NAMES[x.dtype], x.shape, "dynamic" if scale is None else "given", target
     program = describe_rows(*arguments) if per_row else describe(*arguments)
-    result, scratch = uninitialized(x, scale, per_row), aligned_bytes(program.scratch_bytes)
-    device = Device()
-    device.map("x", x)
-    for index, tensor in enumerate((scratch, *tensors_of(result))):
-        if tensor is not scale:
-            tensor.view(-1).view(torch.uint8).fill_(0xFF)
-        device.map(f"buffer {index}", tensor, initialized=tensor is scale)
-    for launch in program.launches:
-        words = [scratch.data_ptr(), x.data_ptr(), *words_of(result)]
-        start_ptx(device, launch, words, target.capability)
+    result = run(program, target, x, uninitialized(x, scale, per_row), scale)
     assert_same_bits(result, quantizer.quantize(x, scale, per_row))
+
+
+def run(program, target, x, result, given_scale, input_scales=()):
+    scratch, device = aligned_bytes(program.scratch_bytes), Device()
+    input_scales = [scales.clone() for scales in input_scales]
+    for index, tensor in enumerate((x, *input_scales)):
+        device.map(f"input {index}", tensor)
+    for index, tensor in enumerate((scratch, *tensors_of(result))):
+        if tensor is not given_scale:
+            tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        device.map(f"buffer {index}", tensor, initialized=tensor is given_scale)
+    words = [scratch.data_ptr(), x.data_ptr(), *words_of(result), *input_scale_words(input_scales)]
+    for launch in program.launches:
+        start_ptx(device, launch, words, target.capability)
+    return result

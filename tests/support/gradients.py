@@ -4,7 +4,6 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.epilogue import Epilogue
-from hybrid_fp4.nn.inputs import shared_input_scale
 from tests.support.helpers import relative_error
 from tests.support.layers import as_seen, decoded
 
@@ -54,7 +53,8 @@ def _linear(layer, a):
 
 def _seen(values, dtype, activations, *projections):
     rows = values.detach().to(dtype).reshape(-1, values.shape[-1])
-    rounded = as_seen(rows, activations, shared_input_scale(*projections)).view(values.shape)
+    scales = [scale for own in projections if (scale := own.scale_in_use()) is not None]
+    rounded = as_seen(rows, activations, max(scales, default=None)).view(values.shape)
     return values + (rounded - values).detach()
 
 

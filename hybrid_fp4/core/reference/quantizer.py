@@ -4,6 +4,8 @@ Every divisor is a tensor. Given a Python number, torch multiplies by its recipr
 rounds differently.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from hybrid_fp4.core.formats import (
@@ -74,3 +76,17 @@ def _quantize_rows(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.T
     scales = block_scales(magnitude, global_scale)
     step = scales.view(torch.float8_e4m3fn).float() * global_scale
     return round_to_e2m1(magnitude / step, blocks < 0).flatten(1), scales.squeeze(-1)
+
+
+def quantize_shared(x: torch.Tensor, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
+    """Quantizes a layer's input. Without input scales, each row gets a dynamic one."""
+    return quantize(x, largest_of(input_scales), per_row=not input_scales)
+
+
+def largest_of(input_scales: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The largest input scale clips no value that any of them was calibrated on."""
+    largest = None
+    for scales in input_scales:
+        own = scales.amax() if scales.ndim else scales
+        largest = own if largest is None else torch.maximum(largest, own)
+    return largest

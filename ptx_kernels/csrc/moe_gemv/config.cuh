@@ -3,6 +3,7 @@
 
 #include "dequantize/e2m1.cuh"
 #include "epilogue/elementwise.cuh"
+#include "quantize/input_scales.cuh"
 
 namespace gemv {
 
@@ -13,6 +14,7 @@ constexpr int kMostWarps = 16;
 struct Params {
   // `a` has 16-bit or fp32 values even in W4A4. `offsets` has the expert of each pick.
   Group group;
+  InputScales input_scales;
   const void* router_weights;
   int router_format;
   int has_wide_picks;    // The experts' numbers have 64 bits.

@@ -24,13 +24,18 @@ constexpr int kLaneRuns = ceil_div(Config::kAllRuns, kPieces);
 
 DEVICE uint32_t run_of_lane(int at) { return at * kPieces + lane_index() % kPieces; }
 
-// The expert that a pick names, or -1. A number of 32 bits is read twice, since a branch would put
-// one load behind the other.
-DEVICE int expert_of(const Params& params, uint32_t pick) {
+// The low and the high word. A number of 32 bits is read twice, since a branch would put one load
+// behind the other.
+DEVICE uint2 load_number(const Params& params, uint32_t pick) {
   const int* address = params.group.offsets + (pick << params.has_wide_picks);
-  const uint32_t low = load_value<Config::kIsDown>(address);
-  const uint32_t high = load_value<Config::kIsDown>(address + params.has_wide_picks);
-  return (high * params.has_wide_picks == 0) & (low < params.group.count) ? int(low) : -1;
+  return {uint32_t(load_value<Config::kIsDown>(address)),
+          uint32_t(load_value<Config::kIsDown>(address + params.has_wide_picks))};
+}
+
+// The expert that a pick's number names, or -1.
+DEVICE int expert_of(const Params& params, uint2 number) {
+  const bool is_small = number.y * params.has_wide_picks == 0;
+  return is_small & (number.x < params.group.count) ? int(number.x) : -1;
 }
 
 struct Pick {
@@ -43,8 +48,9 @@ DEVICE Pick read_pick_early(const Params& params, const Place<Config>& place) {
   __shared__ Pick picks[kMostWarps];
   if (threadIdx.x < params.picks_per_output) {
     const uint32_t pick = place.output_row * params.picks_per_output + threadIdx.x;
-    picks[threadIdx.x] = {expert_of(params, pick), load_float<true>(params.router_weights, pick,
-                                                                    Format(params.router_format))};
+    picks[threadIdx.x] = {
+        expert_of(params, load_number(params, pick)),
+        load_float<true>(params.router_weights, pick, Format(params.router_format))};
   }
   __syncthreads();
   return picks[place.slot];
@@ -91,7 +97,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant
     }
     pdl_wait_and_trigger();
     stager.start();
-    pick = {expert_of(params, place.pick), 1.0f};
+    const uint2 number = load_number(params, place.pick);
+    stager.find_input_scale();
+    pick = {expert_of(params, number), 1.0f};
   }
   const Tile tile = {.matrix = max(pick.expert, 0), .is_zero = pick.expert < 0};
   loop.start(group, tile);
@@ -103,6 +111,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS) moe_gemv(const __grid_constant
                                                          place.column(run, row));
   }
   if constexpr (Config::kIsDown) {
+    stager.find_input_scale();
     pdl_wait_and_trigger();
     stager.start();
   }

@@ -25,12 +25,16 @@ class TokenStager {
         first_warp_(place.slot * params.k_warps),
         first_address_(address_of(first_)) {}
 
-  DEVICE void prefetch() const { first_address_.prefetch(); }
+  DEVICE void prefetch() const {
+    first_address_.prefetch();
+    if constexpr (kHasInputScale) params_.input_scales.prefetch();
+  }
 
-  DEVICE void start() {
-    load(held_, first_address_);
-    if constexpr (Config::kScalesTokens && !Config::kARowScales)
-      scale_ = *params_.group.a.global_scale;
+  DEVICE void start() { load(held_, first_address_); }
+
+  // It waits for its loads, so others that are needed soon should be issued first.
+  DEVICE void find_input_scale() {
+    if constexpr (kHasInputScale) scale_ = params_.input_scales.template largest<Config::kIsDown>();
   }
 
   // Returns the token's global scale. The caller makes the barrier that publishes the token.
@@ -51,6 +55,7 @@ class TokenStager {
   }
 
  private:
+  static constexpr bool kHasInputScale = Config::kScalesTokens && !Config::kARowScales;
   using Block = Vector[kBlockVectors];
   static constexpr int kBytes = sizeof(Block);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ptx/control.cuh"
+#include "quantize/input_scales.cuh"
 #include "quantize/magnitude.cuh"
 
 struct Params {
@@ -11,5 +12,6 @@ struct Params {
   uint8_t* scales;
   float* global_scale;
   int64_t matrix_stride, row_stride;  // Of `global_scale`, in elements.
+  InputScales input_scales;
   int rows, k, parts;
 };

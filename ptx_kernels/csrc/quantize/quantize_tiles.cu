@@ -12,14 +12,23 @@ constexpr int kTileBlocks = TILE_BLOCKS;
 constexpr int kTileRuns = TILE_RUNS;
 constexpr int kRunRows = 4, kRowSpacing = kAtomRows / kRunRows;
 
-DEVICE float global_scale_of(const Params& params, uint32_t matrix, bool writes) {
-  float& stored = params.global_scale[matrix * params.matrix_stride];
-  if constexpr (!DYNAMIC_SCALE) return stored;
+// Where the global scale comes from.
+enum class Scale { given, dynamic, shared };
+constexpr Scale kScale = Scale::SCALE;
+
+DEVICE float dynamic_scale_of(const Params& params, uint32_t matrix) {
   float amax = 0.0f;
   for (int part = lane_index(); part < params.parts; part += kWarpSize) {
     amax = fmaxf(amax, params.maxima[int64_t{matrix} * params.parts + part]);
   }
-  const float scale = dynamic_global_scale(largest_in_warp(amax));
+  return dynamic_global_scale(largest_in_warp(amax));
+}
+
+DEVICE float global_scale_of(const Params& params, uint32_t matrix, bool writes) {
+  float& stored = params.global_scale[matrix * params.matrix_stride];
+  if constexpr (kScale == Scale::given) return stored;
+  const float scale =
+      kScale == Scale::dynamic ? dynamic_scale_of(params, matrix) : params.input_scales.largest();
   if (writes) stored = scale;
   return scale;
 }
@@ -39,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, 1)
                  bands = ceil_div(params.rows, kAtomRows);
   // find_maxima.cu has just read x, and its end is likeliest to be in L2, so the tiles go
   // backwards.
-  const uint32_t tile = DYNAMIC_SCALE ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const uint32_t tile = kScale == Scale::dynamic ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const uint32_t line = tile / across, matrix = line / kBandTiles / bands;
   const uint32_t run = line % kBandTiles * kTileRuns + threadIdx.x / kTileBlocks;
   const uint32_t first_row = (line / kBandTiles - matrix * bands) * kAtomRows + run;
@@ -55,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, 1)
     sources[row] = params.x + (first_block + row * step) * kBlockVectors;
     destinations[row] = params.data + (first_block + row * step);
   }
+  if (kScale == Scale::shared && blockIdx.x == 0) params.input_scales.prefetch();
   pdl_wait_and_trigger();
 
   Vector vectors[kRunRows][kBlockVectors];
