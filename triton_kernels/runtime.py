@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -125,14 +125,11 @@ class LoadedProgram:
     def __init__(self, program: Program, capability: int, device: torch.device) -> None:
         self._scratch_bytes = program.scratch_bytes
         self._device = device
-        self._on_gpu = not is_interpreted()
         self._has_descriptors = any(any(launch.descriptors) for launch in program.launches)
-        self._launches = []
-        for launch in program.launches:
-            kernel = launch.compile(capability, device.index) if self._on_gpu else launch.function
-            with _loading():
-                start = kernel[launch.blocks, 1, 1]
-            self._launches.append((start, Template(launch.call).fill, launch))
+        self._launches = [
+            (_load(launch, capability, device), Template(launch.call).fill, launch)
+            for launch in program.launches
+        ]
 
     def __call__(self, groups: Sequence[Operands]) -> None:
         self.start(call_words(0, groups))
@@ -143,19 +140,34 @@ class LoadedProgram:
             # This may be freed once the launches are queued: torch reuses it only on this stream.
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
             words[0] = scratch.data_ptr()
-        # The stream is passed in, because Triton's own look-up is slower.
-        options = {}
-        if self._on_gpu:
-            options["stream"] = private.current_stream(self._device.index)
         if self._has_descriptors and not vars(_this_thread):
             # A new thread has no CUDA context, and Triton encodes descriptors before it binds one.
             torch.cuda.set_device(self._device)
             _this_thread.has_context = True
         for start, fill, launch in self._launches:
-            descriptors = [
-                descriptor and descriptor.bind(words) for descriptor in launch.descriptors
-            ]
-            start(tuple(fill(words)), launch.spec, *descriptors, **options)
+            descriptors: Sequence[Any] = launch.descriptors
+            if descriptors:
+                descriptors = [descriptor and descriptor.bind(words) for descriptor in descriptors]
+            start(tuple(fill(words)), launch.spec, *descriptors)
+
+
+def _load(launch: Launch, capability: int, device: torch.device) -> Callable[..., None]:
+    """Returns a function that queues the launch on the current stream, given its arguments."""
+    blocks, index = launch.blocks, device.index
+    if is_interpreted():
+        return launch.function[blocks, 1, 1]
+    kernel = launch.compile(capability, index)
+    with _loading():
+        # Indexing loads the kernel. The function that it gives would look up the stream, and build
+        # a record for a profiler's hooks, in each call. So the launcher below it is called instead.
+        kernel[blocks, 1, 1]
+    run, metadata = kernel.run, kernel.packed_metadata
+
+    def start(*arguments: Any) -> None:
+        stream = private.current_stream(index)
+        run(blocks, 1, 1, stream, kernel.function, metadata, None, None, None, *arguments)
+
+    return start
 
 
 def is_interpreted() -> bool:
