@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import BLOCK, FLOAT_DTYPES, FLOAT_NAMES
 from hybrid_fp4.core.launch_args import call_words
-from hybrid_fp4.core.operands import Operands, dense, is_dense
+from hybrid_fp4.core.operands import Operands, dense, is_dense, words_of
 from hybrid_fp4.core.reference import backward as reference
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of, unchecked
@@ -24,35 +24,48 @@ MAX_SLICE_BYTES = 128 << 20
 # A slice of such a width ends on a whole tile of cuBLAS.
 _ROUND_WIDTH = 256
 
+_Start = Callable[[list[int]], None]
+_Allocate = Callable[[], torch.Tensor]
+
+
+class _Slice(NamedTuple):
+    """Whole columns of the weights, so that each sum is formed and rounded only once."""
+
+    columns: slice
+    allocate: _Allocate
+    dequantize: _Start | None
+    """None if the kernel cannot run."""
+
 
 def input_gradient(
     gradient: torch.Tensor, weights: NVFP4Tensor, offsets: torch.Tensor | None, backend: str
 ) -> torch.Tensor:
     """`gradient @ weights` for each form of GEMM, with the weights rounded to its type."""
-    *stack, n, half_k = weights.data.shape
-    out = gradient.new_empty((*gradient.shape[:-1], 2 * half_k))
+    data, scales = weights.data, weights.scales
+    if not (is_dense(data) and is_dense(scales)):
+        weights = unchecked(dense(data), dense(scales), weights.global_scale)
+    if offsets is None and data.ndim == 2:
+        if gradient.ndim == 1:  # `matmul` would resize an `out` of one dimension.
+            return _multiply(gradient[None], weights, backend)[0]
+        return _multiply(gradient, weights, backend)
+    out = gradient.new_empty((*gradient.shape[:-1], 2 * data.shape[-1]))
     if not out.numel() or not gradient.numel():
         return out.zero_()
-    if not (is_dense(weights.data) and is_dense(weights.scales)):
-        weights = unchecked(dense(weights.data), dense(weights.scales), weights.global_scale)
     if offsets is not None:
         _multiply_by_experts(gradient, weights, offsets, out, backend)
-    elif stack:
-        for index, (own, part) in enumerate(zip(gradient, out, strict=True)):
-            matrix = matrix_of(weights, index)
-            _multiply(own.reshape(-1, n), matrix, part.view(-1, 2 * half_k), backend)
     else:
-        _multiply(gradient.reshape(-1, n), weights, out.view(-1, 2 * half_k), backend)
+        for index, (own, part) in enumerate(zip(gradient, out, strict=True)):
+            _multiply(own, matrix_of(weights, index), backend, part)
     return out
 
 
 def apply_gate(epilogue: Epilogue, inputs: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
     """As in the reference. The inputs have one shape and one type."""
-    inputs = list(map(dense, inputs))
-    gate, up = inputs[0], inputs[-1]
+    gate, up = dense(inputs[0]), dense(inputs[-1])
     out = torch.empty_like(gate, dtype=FLOAT_DTYPES[epilogue.out_format])
     sizes = gate.numel(), epilogue, FLOAT_NAMES[gate.dtype]
-    if _launch("apply_gate", sizes, _addresses(gate, up, out), out, backend):
+    words = [gate.data_ptr(), up.data_ptr(), out.data_ptr()]
+    if _launch("apply_gate", sizes, words, out, backend):
         return out
     return reference.apply_gate(epilogue, inputs)
 
@@ -61,33 +74,69 @@ def gate_gradients(
     epilogue: Epilogue, inputs: Sequence[torch.Tensor], gradient: torch.Tensor, backend: str
 ) -> list[torch.Tensor]:
     """As in the reference. The inputs have one shape and one type."""
-    inputs, gradient = list(map(dense, inputs)), dense(gradient)
-    gate, up = inputs[0], inputs[-1]
+    gate, up, gradient = dense(inputs[0]), dense(inputs[-1]), dense(gradient)
     outs = [torch.empty_like(gate, dtype=FLOAT_DTYPES[epilogue.out_format]) for _ in inputs]
     sizes = gate.numel(), epilogue, FLOAT_NAMES[gate.dtype], FLOAT_NAMES[gradient.dtype]
-    words = _addresses(gate, up, gradient, outs[0], outs[-1])
+    words = [tensor.data_ptr() for tensor in (gate, up, gradient, outs[0], outs[-1])]
     if _launch("gate_gradients", sizes, words, gate, backend):
         return outs
     return reference.gate_gradients(epilogue, inputs, gradient)
 
 
-def _multiply(gradient: torch.Tensor, matrix: NVFP4Tensor, out: torch.Tensor, backend: str) -> None:
-    """A slice holds whole columns of the weights, so each sum is formed and rounded only once."""
-    n, k = gradient.shape[1], out.shape[1]
-    most = MAX_SLICE_BYTES // (n * out.itemsize)
+def _multiply(
+    gradient: torch.Tensor, matrix: NVFP4Tensor, backend: str, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    device = gradient.device
+    if gradient.is_cuda and device.index != private.current_device():
+        with torch.cuda.device(device):
+            return _multiply(gradient, matrix, backend, out)
+    sizes = gradient.shape, matrix.data.shape, MAX_SLICE_BYTES
+    allocate_out, slices = _plan(*sizes, gradient.dtype, device, resolve_backend(backend))
+    if out is None:
+        out = allocate_out()
+    if not slices:
+        return out.zero_()
+    # For other strides, `matmul` may run a batch of products in place of a single one.
+    gradient = gradient.contiguous()
+    for columns, allocate, dequantize in slices:
+        values = allocate()
+        if dequantize is None:
+            reference.dequantize_columns(matrix, columns.start, values)
+        else:
+            dequantize([*words_of(matrix), values.data_ptr()])
+        # With `out` given, autocast leaves the types alone.
+        torch.matmul(gradient, values, out=out if len(slices) == 1 else out[..., columns])
+        del values
+    return out
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    gradient_shape: torch.Size,
+    codes_shape: torch.Size,
+    max_bytes: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    backend: str,
+) -> tuple[_Allocate, list[_Slice]]:
+    """What makes the result, and the slices of the weights. An empty product has no slices."""
+    n, k = codes_shape[0], 2 * codes_shape[1]
+    allocate_out = private.tensor_allocator((*gradient_shape[:-1], k), dtype, device)
+    if not k or 0 in gradient_shape:
+        return allocate_out, []
+    most = max_bytes // (n * dtype.itemsize)
     if most < k:
         unit = _ROUND_WIDTH if most >= _ROUND_WIDTH else BLOCK
         most = max(most // unit, 1) * unit
+    has_kernel = device.type == "cuda" and dtype.itemsize == 2 and backend != "reference"
+    slices = []
     for first in range(0, k, most):
         width = min(most, k - first)
-        values = out.new_empty((n, width))
-        words = call_words(0, [Operands(values, matrix, values)])
-        sizes = n, k, first, width, FLOAT_NAMES[out.dtype]
-        if out.itemsize != 2 or not _launch("dequantize_columns", sizes, words, out, backend):
-            reference.dequantize_columns(matrix, first, values)
-        # With `out` given, autocast leaves the types alone.
-        torch.mm(gradient, values, out=out if width == k else out[:, first : first + width])
-        del values
+        sizes = n, k, first, width, FLOAT_NAMES[dtype]
+        allocate = private.tensor_allocator((n, width), dtype, device)
+        start = _load("dequantize_columns", sizes, device) if has_kernel else None
+        slices.append(_Slice(slice(first, first + width), allocate, start))
+    return allocate_out, slices
 
 
 def _multiply_by_experts(
@@ -109,13 +158,9 @@ def _multiply_by_experts(
     for index, wanted_end in enumerate(offsets.tolist()):
         end = min(max(wanted_end, begin), len(out))
         if begin < end:
-            _multiply(gradient[begin:end], matrix_of(weights, index), out[begin:end], backend)
+            _multiply(gradient[begin:end], matrix_of(weights, index), backend, out[begin:end])
         begin = end
     out[begin:] = 0
-
-
-def _addresses(*tensors: torch.Tensor) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors]
 
 
 def _launch(
@@ -135,9 +180,7 @@ def _launch(
 
 
 @functools.lru_cache(maxsize=4096)
-def _load(
-    name: str, sizes: tuple[Any, ...], device: torch.device
-) -> Callable[[list[int]], None] | None:
+def _load(name: str, sizes: tuple[Any, ...], device: torch.device) -> _Start | None:
     capability = target_of(device).real.capability
     if capability < OLDEST_CAPABILITY:
         return None

@@ -7,7 +7,7 @@ import hybrid_fp4 as fp4
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.launch_args import call_words
-from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.operands import Operands, words_of
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of
 from hybrid_fp4.dispatch import registry
@@ -38,7 +38,7 @@ def weights(*shape, per_row):
 def test_a_slice_has_the_bits_of_dequantize(capability, name, n, k, first, width):
     b, out = weights(n, k, per_row=name == "bf16"), torch.empty(n, width, dtype=FLOAT_DTYPES[name])
     launch = launches.dequantize_columns(n, k, first, width, name)
-    run(launch, capability, call_words(0, [Operands(out, b, out)]), tensors_of(b), [out])
+    run(launch, capability, [*words_of(b), out.data_ptr()], tensors_of(b), [out])
     assert torch.equal(out, b.dequantize(out.dtype)[:, first : first + width])
     assert "st.global.v4.b32" in launch.build(capability).ptx
 

@@ -96,17 +96,24 @@ def test_experts_with_empty_groups_bad_ends_and_spare_rows(backend, activation):
     assert_gradients(result, torch.nn.functional.pad(wanted, (0, 0, 0, 4)), (a, *biases))
 
 
-@pytest.mark.parametrize("columns", [1, 48, 300])
-def test_weights_are_dequantized_a_bounded_slice_at_a_time(device, columns, monkeypatch):
-    b, sizes, mm = random_weight(N, 592, device=device), [], torch.mm
-    a = leaf(7, 592, device=device)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("columns", "rows"), [(1, (7,)), (48, ()), (300, (2, 7)), (600, ())])
+def test_weights_are_dequantized_a_bounded_slice_at_a_time(device, columns, rows, monkeypatch):
+    b, sizes, mm = random_weight(N, 592, device=device), [], torch.matmul
+    a = leaf(*rows, 592, device=device)
     result = fp4.gemm(a, b)
     monkeypatch.setattr(backward, "MAX_SLICE_BYTES", columns * N * 2)
     monkeypatch.setattr(
-        torch, "mm", lambda x, w, out: sizes.append(w.shape[1]) or mm(x, w, out=out)
+        torch, "matmul", lambda x, w, out: sizes.append(w.shape[1]) or mm(x, w, out=out)
     )
     assert_gradients(result, linear(a, b), (a,))
     assert sum(sizes) == 592 and max(sizes) <= max(columns, 16)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (2, 1, 0)], ids=str)
+def test_a_gradient_in_any_layout(device, order):
+    a, b = leaf(3, 5, K, device=device), random_weight(N, K, device=device)
+    assert_gradients(fp4.gemm(a, b).permute(order), linear(a, b).permute(order), (a,))
 
 
 def test_a_plain_gemm_saves_only_the_packed_weights():

@@ -16,12 +16,17 @@ from hybrid_fp4.triton_kernels.runtime import Call, Launch
 # those are the weights' columns and the weights' rows.
 _SLICE_TILE = Spec(block_n=512, block_k=16)
 _EXPERTS_TILE = Spec("experts", block_m=128, block_n=128, block_k=64)
+_SLICE_FIELDS = (*range(Field.B_DATA, Field.B2_DATA), Field.OUT)
 
 
 def dequantize_columns(n: int, k: int, first: int, width: int, name: str) -> Launch:
-    """Takes the words of an `Operands` with `b` and `out`. `name` is the format of `out`."""
+    """Takes `words_of` the matrix, and then the address of the result, in the format `name`."""
     spec = replace(_SLICE_TILE, a_format=name)
-    call = (*_record(0, n, k, 1), *arguments.Slice(first, width, scratch(), scratch(), scratch()))
+    words = {field: Word(place) for place, field in enumerate(_SLICE_FIELDS)}
+    unused = Word(0)  # The kernel has no scratch buffer, so any word serves for its addresses.
+    extras = arguments.Extras(0, n, k, 1, 0, unused, unused, 0, 0)
+    columns = arguments.Slice(first, width, unused, unused, unused)
+    call = (*(words.get(field, 0) for field in Field), *extras, *columns)
     blocks = ceil_div(n, spec.block_k) * ceil_div(width, spec.block_n)
     return Launch(weights.dequantize_columns, blocks, call, spec)
 
@@ -35,7 +40,8 @@ def experts_input_gradient(m: int, n: int, k: int, count: int, name: str) -> Lau
         n_multiple=1 if n % 8 else 8,
     )
     blocks = spec.schedule.tiles(Problem("experts", ((m, k, n),), count), 0)
-    call = _record(m, n, k, count)
+    extras = arguments.Extras(m, n, k, count, m, scratch(), scratch(), 0, 0)
+    call = (*(operand(0, field) for field in Field), *extras)
     return Launch(weights.experts_input_gradient, blocks, call, spec, warps=8, stages=2)
 
 
@@ -51,8 +57,3 @@ def gate_gradients(count: int, epilogue: Epilogue, in_format: str, gradient_form
     spec = gate.GateSpec(epilogue, in_format, gradient_format, 1 if count % 8 else 8)
     call: Call = (count, *map(Word, range(5)))
     return Launch(gate.gate_gradients, ceil_div(count, gate.BLOCK.value), call, spec, warps=8)
-
-
-def _record(m: int, n: int, k: int, count: int) -> Call:
-    extras = arguments.Extras(m, n, k, count, m, scratch(), scratch(), 0, 0)
-    return (*(operand(0, field) for field in Field), *extras)
