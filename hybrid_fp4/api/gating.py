@@ -6,6 +6,7 @@ import torch
 
 from hybrid_fp4.api.derivatives import refuse_second_derivative
 from hybrid_fp4.api.tracing import is_traced
+from hybrid_fp4.core import private
 from hybrid_fp4.core.epilogue import Activation, Epilogue
 from hybrid_fp4.core.formats import FLOAT_NAMES
 from hybrid_fp4.core.reference import backward as reference
@@ -20,7 +21,7 @@ def gated(
     if is_training and not is_traced(gate, up):
         are_alike = gate.shape == up.shape and gate.device == up.device
         if are_alike and gate.dtype is up.dtype is dtype and dtype in FLOAT_NAMES:
-            return _Gate.apply(gate, up, Epilogue.of(True, activation, FLOAT_NAMES[dtype]))
+            return _apply_gate(gate, up, Epilogue.of(True, activation, FLOAT_NAMES[dtype]))
     epilogue = Epilogue.of(True, activation)
     return (epilogue.activate(gate.float()) * epilogue.up_factor(up.float())).to(dtype)
 
@@ -40,3 +41,6 @@ class _Gate(torch.autograd.Function):
         if is_traced(gradient):  # No kernel can read a wrapper, or be seen by a tracer.
             return *reference.gate_gradients(ctx.epilogue, ctx.saved_tensors, gradient), None
         return *backward.gate_gradients(ctx.epilogue, ctx.saved_tensors, gradient, "auto"), None
+
+
+_apply_gate = private.eager_apply(_Gate)

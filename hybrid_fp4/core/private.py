@@ -47,6 +47,12 @@ def ops_are_intercepted() -> bool:
     )
 
 
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only `torch.func` and compilers need."""
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
+
+
 def is_builtin_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it is one of the wrappers in torch's C++, whose Python type is `torch.Tensor`."""
     return (
