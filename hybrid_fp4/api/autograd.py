@@ -1,7 +1,7 @@
 """Gives the result of a GEMM or of an MoE layer its backward pass.
 
 The forward pass is the same with and without gradients, so training sees the bits that inference
-will. In all but the commonest case, its result is linked to the inputs afterwards.
+will. Its result is linked to the inputs afterwards.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from hybrid_fp4.api.derivatives import as_last_derivatives, refuse_second_deriva
 from hybrid_fp4.api.op_library import OPTIONS, Parts, define, pack, pack_options, unpack_options
 from hybrid_fp4.api.straight_through import TrackedNVFP4Tensor, needs_gradient
 from hybrid_fp4.api.tracing import is_traced
-from hybrid_fp4.core.private import has_transforms
+from hybrid_fp4.core import private
 from hybrid_fp4.core.tensor import NVFP4Tensor, unchecked
 from hybrid_fp4.core.wrappers import gathered
 from hybrid_fp4.dispatch.backward import input_gradient
@@ -37,18 +37,25 @@ _RECIPE = f"int[] wanted, int[] counts, bool[] flags, {OPTIONS}"
 
 def gemm(call: Call) -> torch.Tensor:
     """Runs a plain GEMM on real tensors, with a backward pass if an input needs a gradient."""
+    result = eager.gemm(call)
     options, a, b, out, bias = call[:5]
-    if (
+    if out is None and options.activation is None and tracks_only_a(a, b, bias):
+        return link_to_a(a, (result, b, options.backend))
+    return track_gemm(result, call)
+
+
+def tracks_only_a(a: Any, weights: NVFP4Tensor, bias: Any) -> bool:
+    """Whether `link_to_a` can give a GEMM its backward pass, as it can under an adapter."""
+    return (
         type(a) is torch.Tensor
         and a.requires_grad
-        and out is None
-        and options.activation is None
-        and not getattr(bias, "requires_grad", False)
+        and (bias is None or not getattr(bias, "requires_grad", False))
         and torch.is_grad_enabled()
-        and _can_be_saved(b)
-    ):
-        return _LinearFunction.apply(a, call)
-    return track_gemm(eager.gemm(call), call)
+        # autograd cannot save what was made in inference mode.
+        and not weights.data.is_inference()
+        and not weights.scales.is_inference()
+        and not weights.global_scale.is_inference()
+    )
 
 
 def track_gemm(result: torch.Tensor, call: Call) -> torch.Tensor:
@@ -89,20 +96,12 @@ def track_experts(result: torch.Tensor, call: MoeCall) -> torch.Tensor:
     return _link(result, inputs, fields, wanted, [call.quantizes, call.weights_on_input], options)
 
 
-def _can_be_saved(weights: Any) -> bool:
-    return isinstance(weights, NVFP4Tensor) and not (
-        weights.data.is_inference()
-        or weights.scales.is_inference()
-        or weights.global_scale.is_inference()
-    )
-
-
 def _may_be_tracked(values: Sequence[Any]) -> bool:
     """A quick test for inference that runs without `no_grad`."""
     for value in values:
         if value is not None and getattr(value, "requires_grad", False):
             return True
-    return has_transforms()
+    return private.has_transforms()
 
 
 def _source_is_tracked(value: Any) -> bool:
@@ -148,18 +147,21 @@ def _link(
     return _TracedLink.apply(result, _Opaque(recipe), *distinct)
 
 
-class _LinearFunction(torch.autograd.Function):
+class _LinearLink(torch.autograd.Function):
     """The GEMM under an adapter, where only `a` gets a gradient. It needs no recipe.
 
     The host bounds an eager training step, and this costs it far less than `_Link` does.
     """
 
     @staticmethod
-    def forward(ctx: Any, a: torch.Tensor, call: Call) -> torch.Tensor:
-        b = call.b
-        ctx.save_for_backward(b.data, b.scales, b.global_scale)
-        ctx.dtype, ctx.backend = a.dtype, call.options.backend
-        return eager.gemm(call)
+    def forward(
+        ctx: Any, a: torch.Tensor, others: tuple[torch.Tensor, NVFP4Tensor, str]
+    ) -> torch.Tensor:
+        # Inside a tuple, the result is no input for autograd, and so can be returned as it is.
+        result, weights, ctx.backend = others
+        ctx.dtype = a.dtype
+        ctx.save_for_backward(weights.data, weights.scales, weights.global_scale)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
@@ -171,6 +173,10 @@ class _LinearFunction(torch.autograd.Function):
         fields = [weights if index == _B else None for index in range(len(_GEMM_FIELDS))]
         parts, recipe = _recipe(fields, [_A], [], options)
         return *_gradients(gradient, parts, *recipe), None
+
+
+link_to_a = private.eager_apply(_LinearLink)
+"""Takes `a` and a tuple of the GEMM's result, its weights and its back end. Returns the result."""
 
 
 class _Link(torch.autograd.Function):
@@ -240,12 +246,7 @@ def _run_gradients(
     flags: Sequence[bool],
     *options: Any,
 ) -> Parts:
-    fields: list[Any] = [
-        unchecked(own[0], own[1].view(torch.float8_e4m3fn), own[2])
-        if len(own) == 3
-        else next(iter(own), None)
-        for own in _fields_of(parts, counts)
-    ]
+    fields = [op_library.unpack(own) for own in _fields_of(parts, counts)]
     names = [(_MOE_FIELDS if flags else _GEMM_FIELDS)[index] for index in wanted]
     if flags:
         fields += flags

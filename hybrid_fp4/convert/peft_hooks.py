@@ -45,7 +45,8 @@ def _cast_unless_autocast(wrapper: Any, x: torch.Tensor, dtype: torch.dtype) -> 
 
     peft itself leaves out those two passes over the input only for bitsandbytes' layers.
     """
-    if dtype is torch.float32 and x.dtype is autocast_dtype(x):
+    is_enabled = getattr(wrapper, "cast_input_dtype_enabled", True)
+    if not is_enabled or (dtype is torch.float32 and x.dtype is autocast_dtype(x)):
         return x
     return type(wrapper)._cast_input_dtype(wrapper, x, dtype)
 

@@ -9,6 +9,7 @@ import torch
 from hybrid_fp4.api import validate
 from hybrid_fp4.api.gemm import gemm
 from hybrid_fp4.core.tensor import GlobalScale, NVFP4Tensor
+from hybrid_fp4.nn import training
 from hybrid_fp4.nn.attributes import with_current_names
 from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
 from hybrid_fp4.nn.projection import Projection, as_parameter
@@ -105,12 +106,16 @@ class Linear(StateDictLayer, Projection, _PassesForTorchs):
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """As `forward`, but with this bias, and with `out_dtype` as the result's type if given."""
-        weight = self.current_weight()
+        weight, mode = self.current_weight(), self.activations
+        if mode == "16bit" and out_dtype is None and getattr(x, "requires_grad", False):
+            y = training.multiply(x, weight, bias, self.allow_fp8)
+            if y is not None:
+                return y
         check_input("x", x, weight)
         x = as_autocast_asks(x)
-        a = operand(x, self.activations, self)
+        a = operand(x, mode, self)
         y = gemm(a, weight, bias=bias, out_dtype=out_dtype or x.dtype, allow_fp8=self.allow_fp8)
-        return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
+        return y if mode == "16bit" else like_input(y, x)
 
     @property
     def float_type(self) -> torch.dtype | None:

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.api import validate
 from tests.support.gradients import assert_gradients, layer_in_float64
 from tests.support.helpers import GATES, relative_error
 from tests.support.layers import (
@@ -84,6 +85,34 @@ def test_one_bias_for_all_experts_still_trains():
     layer, inputs, _ = trainable("experts", "16bit", "cpu")
     layer.down_proj_bias = torch.nn.Parameter(torch.randn(HIDDEN))
     assert_gradients(layer(*inputs), layer_in_float64(layer, *inputs), [layer.down_proj_bias])
+
+
+@pytest.mark.parametrize("autocast", [None, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_frozen_linear_gives_the_bits_of_inference(dtype, autocast, device):
+    layer = random_linear("16bit", device, bias=True)
+    for shape in [(HIDDEN,), (0, HIDDEN), (2, 3, HIDDEN), (2, 3, 2 * HIDDEN)]:
+        x = torch.randn(shape).to(device, dtype).requires_grad_()
+        rows = x[..., :HIDDEN]
+        with torch.autocast(device.type, autocast, enabled=autocast is not None):
+            result, wanted = layer(rows), layer(rows.detach())
+        assert result.dtype is wanted.dtype and torch.equal(result, wanted)
+        if x.numel():
+            assert_gradients(result.mul_(2), 2 * layer_in_float64(layer, rows), [x], 3)
+
+
+def test_a_frozen_linear_checks_each_signature_once(monkeypatch):
+    layer, x = random_linear("16bit", "cpu"), torch.randn(11, HIDDEN).bfloat16().requires_grad_()
+    first, checked, check = layer(x), [], validate.check_call
+    monkeypatch.setattr(validate, "check_call", lambda call: checked.append(call) or check(call))
+    assert torch.equal(layer(x), first) and not checked
+    with pytest.raises(ValueError, match=rf"x must be \[..., {HIDDEN}\]"):
+        layer(x[:, 16:])
+    with pytest.raises(TypeError, match="x must be a tensor of"), torch.autocast("cpu"):
+        layer(x.double())
+    layer.bias = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+    with pytest.raises(ValueError, match="bias must be"):
+        layer(x)
 
 
 def test_a_parameter_as_the_input_of_w4a4():
