@@ -4,11 +4,12 @@ They are all here, so that a release that moves one of them breaks a single file
 public equivalent, or has one that is too slow to use in every call.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,6 +88,20 @@ def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Itera
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of this module runs more than its class's `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+@contextlib.contextmanager
+def ignored_by_ddp(module: torch.nn.Module, names: Iterable[str]) -> Iterator[set[str]]:
+    """A DDP that is built within it leaves these tensors alone. Gives those it did already."""
+    key, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
+    listed, own = set(getattr(module, key, ())), attributes.get(key)
+    attributes[key] = [*listed, *names]
+    try:
+        yield listed
+    finally:
+        del attributes[key]
+        if own is not None:
+            attributes[key] = own
 
 
 def variable_is_set(name: str) -> Callable[[], bool]:

@@ -4,6 +4,7 @@ A release of transformers that moves one of them then breaks only this file. Its
 are imported on demand, since `quantize_model` also runs without transformers.
 """
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 RESIZE_HEAD_METHOD = "_get_resized_lm_head"
+LOAD_STATE_FUNCTION = "convert_and_load_state_dict_in_model"
 
 
 def optional_key_patterns(model: Any) -> Collection[str]:
@@ -102,6 +104,14 @@ def loading_rules(model: Any) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return get_model_conversion_mapping(model)
+
+
+def renamings_of(load_config: Any) -> list[Any]:
+    """Copies of the renamings of a load, since a rule remembers that it has matched."""
+    from transformers.core_model_loading import WeightRenaming
+
+    rules = load_config.weight_mapping or ()
+    return [copy.deepcopy(rule) for rule in rules if isinstance(rule, WeightRenaming)]
 
 
 def load_converted(
