@@ -22,11 +22,11 @@ _SLICE_FIELDS = (*range(Field.B_DATA, Field.B2_DATA), Field.OUT)
 def dequantize_columns(n: int, k: int, first: int, width: int, name: str) -> Launch:
     """Takes `words_of` the matrix, and then the address of the result, in the format `name`."""
     spec = replace(_SLICE_TILE, a_format=name)
-    words = {field: Word(place) for place, field in enumerate(_SLICE_FIELDS)}
+    words: dict[int, int | Word] = {field: Word(place) for place, field in enumerate(_SLICE_FIELDS)}
     unused = Word(0)  # The kernel has no scratch buffer, so any word serves for its addresses.
     extras = arguments.Extras(0, n, k, 1, 0, unused, unused, 0, 0)
     columns = arguments.Slice(first, width, unused, unused, unused)
-    call = (*(words.get(field, 0) for field in Field), *extras, *columns)
+    call: Call = (*(words.get(field, 0) for field in Field), *extras, *columns)
     blocks = ceil_div(n, spec.block_k) * ceil_div(width, spec.block_n)
     return Launch(weights.dequantize_columns, blocks, call, spec)
 
