@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.convert import adapters, injection, merging, targets
+from hybrid_fp4.convert import adapter_loading, adapters, data_parallel, injection, merging, targets
+from hybrid_fp4.hf.private import LOAD_STATE_FUNCTION
 from hybrid_fp4.hf.wrapping import wrap
 from hybrid_fp4.nn import Linear
 from hybrid_fp4.nn.inputs import autocast_dtype
@@ -81,6 +82,10 @@ def _wrap_tuner() -> None:
         wrap(BaseTuner, name, merging.unload)
     for kind in (PeftModel, PeftMixedModel):
         wrap(kind, "get_nb_trainable_parameters", _count_parameters)
+    wrap(torch.nn.parallel.DistributedDataParallel, "__init__", data_parallel.initialize)
+    modeling: Any = importlib.import_module("transformers.modeling_utils")
+    if hasattr(modeling, LOAD_STATE_FUNCTION):  # peft also runs beside transformers 4.
+        wrap(modeling, LOAD_STATE_FUNCTION, adapter_loading.load_state)
     # A release of peft that lacks this module rewrites no targets.
     with contextlib.suppress(ModuleNotFoundError):
         conversion: Any = importlib.import_module("peft.utils.transformers_weight_conversion")

@@ -215,6 +215,22 @@ def test_an_adapter_that_brings_a_float_weight_for_an_nvfp4_head(tmp_path):
     model.save_pretrained(tmp_path, save_embedding_layers=True)
     with pytest.raises(RuntimeError, match="NVFP4 layer lm_head cannot load a weight in floats"):
         peft.PeftModel.from_pretrained(with_nvfp4_head(), tmp_path)
+    with pytest.raises(RuntimeError, match="NVFP4 layer lm_head cannot load a weight in floats"):
+        with_nvfp4_head().load_adapter(tmp_path)
+
+
+@pytest.mark.parametrize("target", ["lm_head", "q_proj"])
+def test_an_adapter_that_brings_an_nvfp4_head_loads_by_both_routes(target, tmp_path):
+    model = trained(with_nvfp4_head(), peft.LoraConfig(target_modules=[target]))
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    first, second = with_nvfp4_head(), with_nvfp4_head()
+    for base in (first, second):
+        base.lm_head.codes.zero_()
+        base.lm_head.global_scale.mul_(3)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(first, tmp_path)), logits(model))
+    outcome = second.load_adapter(tmp_path)
+    assert not outcome.missing_keys and not outcome.unexpected_keys
+    assert relative_error(logits(second), logits(model)) < 0.005
 
 
 REFUSED = {
