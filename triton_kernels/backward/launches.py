@@ -41,7 +41,7 @@ def experts_input_gradient(m: int, n: int, k: int, count: int, name: str) -> Lau
     )
     blocks = spec.schedule.tiles(Problem("experts", ((m, k, n),), count), 0)
     extras = arguments.Extras(m, n, k, count, m, scratch(), scratch(), 0, 0)
-    call = (*(operand(0, field) for field in Field), *extras)
+    call: Call = (*(operand(0, field) for field in Field), *extras)
     return Launch(weights.experts_input_gradient, blocks, call, spec, warps=8, stages=2)
 
 
