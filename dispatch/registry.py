@@ -11,6 +11,7 @@ from hybrid_fp4.dispatch.heuristic import rank
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
 from hybrid_fp4.ptx_kernels.moe_gemv import kernel as moe_gemv
 from hybrid_fp4.ptx_kernels.ring import kernel as ring
+from hybrid_fp4.ptx_kernels.skinny import kernel as skinny
 from hybrid_fp4.ptx_kernels.tcgen05 import kernel as tcgen05
 from hybrid_fp4.ptx_kernels.wgmma import kernel as wgmma
 from hybrid_fp4.triton_kernels.dequantize import kernel as dequantize
@@ -20,6 +21,7 @@ from hybrid_fp4.triton_kernels.sliced import kernel as sliced
 FAMILIES: tuple[Family, ...] = (
     wgmma.FAMILY,
     direct.FAMILY,
+    skinny.FAMILY,
     ring.FAMILY,
     tcgen05.FAMILY,
     dequantize.FAMILY,

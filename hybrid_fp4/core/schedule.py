@@ -13,13 +13,13 @@ class Schedule(NamedTuple):
     block_n: int
     m_alignment: int = 1
     """An expert's first tile starts at a multiple of this, which divides `block_m`."""
-    n_alignment: int = 0
-    """N is first rounded up to this, which is a multiple of `block_n`. 0 stands for `block_n`."""
+    n_alignment: int = 1
+    """The tiles cover N rounded up to this."""
 
     def tiles(self, problem: Problem, group: int) -> int:
         """The number of tiles in one group. For experts, it is an upper bound over all offsets."""
         m, n, _ = problem.shapes[group]
-        across = round_up(n, self.n_alignment or self.block_n) // self.block_n
+        across = ceil_div(round_up(n, self.n_alignment), self.block_n)
         if problem.form != "experts":
             return problem.count * ceil_div(m, self.block_m) * across
         # The rows fall into runs: one for each expert that has rows, and one past the last end.

@@ -30,6 +30,7 @@ struct Tiling {
   static constexpr uint32_t kBand = 8;
 
   DEVICE uint32_t column_tiles(int n) const {
+    if (n_alignment % block_n) return ceil_div(round_up(n, n_alignment), block_n);
     return ceil_div(n, n_alignment) * (n_alignment / block_n);
   }
 

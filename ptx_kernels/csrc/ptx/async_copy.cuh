@@ -36,6 +36,19 @@ DEVICE void cp_async_or_zeros(uint32_t destination, GlobalAddress source, bool z
   // clang-format on
 }
 
+// Predicated, since the compiler would make a branch around the copy and its address.
+DEVICE void cp_async_or_zeros_if(bool condition, uint32_t destination, const void* base,
+                                 uint32_t offset, bool zeros) {
+  asm volatile(
+      "{\n.reg .pred p, zeros;\n.reg .u64 source;\n"
+      "setp.ne.u32 p, %3, 0;\nsetp.ne.u32 zeros, %4, 0;\n"
+      "cvt.u64.u32 source, %2;\nadd.u64 source, source, %1;\n"
+      "@p cp.async.cg.shared.global.L2::256B [%0], [source], 16, zeros;\n}" ::"r"(destination),
+      "l"(__cvta_generic_to_global(base)), "r"(offset), "r"(uint32_t{condition}),
+      "r"(uint32_t{zeros})
+      : "memory");
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns when all but the latest kPending groups of this thread's copies have landed.

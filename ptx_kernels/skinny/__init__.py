@@ -1,0 +1,1 @@
+"""Hopper's `skinny` family for few tokens, whose source is `csrc/skinny`."""

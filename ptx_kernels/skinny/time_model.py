@@ -1,0 +1,41 @@
+"""How long a skinny kernel takes, in microseconds. `core/cost_model.json` holds the constants."""
+
+from hybrid_fp4.core.arithmetic import ceil_div
+from hybrid_fp4.core.cost_model import CONSTANTS, makespan, soft_max, tiles_of, traffic_of
+from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.target import WARP_SCHEDULERS, Target
+from hybrid_fp4.ptx_kernels.skinny.tile import BLOCK_K, TileConfig
+
+_TIMES = CONSTANTS["sm_90"]["skinny"]
+
+
+def estimate(problem: Problem, target: Target, tile: TileConfig, split: int) -> float:
+    """The longest of three times: to read the weights, for the busiest SM to issue its
+    instructions, and for the CTAs to wait on their copies one after the other."""
+    runs = tiles_of(problem, tile.block_m, tile.schedule(problem).block_n)
+    ctas = split * sum(number for number, _, _ in runs)
+    per_sm = tile.ctas_per_sm(problem, target, split)
+    search = _TIMES.search * (problem.form != "dense")
+    issues, waits = [], []
+    for number, tokens, k in runs:
+        blocks = ceil_div(k, BLOCK_K * split)
+        turns, step = ceil_div(blocks, tile.warps), _step_time(tile, tokens, problem.a_format)
+        ends = tile.warps * (_TIMES.warp + _TIMES.warp_strip * tile.strips + search / 8)
+        steps = blocks + _TIMES.idle_turn * (turns * tile.warps - blocks)
+        issues.append((number * split, (steps * step + ends) / WARP_SCHEDULERS))
+        turn = _TIMES.wait / tile.stages + _TIMES.lone_step * step
+        waits.append((number * split, _TIMES.cta + search + turns * turn))
+    working = soft_max(makespan(issues, target.sms), makespan(waits, target.sms * per_sm), 3)
+    reading = _TIMES.dram_byte * traffic_of(problem).weight_bytes
+    # A launch of several waves ends with one that seldom fills the GPU.
+    last_wave = _TIMES.last_wave * waits[0][1] * (ctas > target.sms * per_sm)
+    launch = _TIMES.launch + _TIMES.cluster * (split > 1) + _TIMES.launch_strip * tile.strips
+    return launch + last_wave + soft_max(working, reading, _TIMES.sharpness)
+
+
+def _step_time(tile: TileConfig, tokens: int, a_format: str) -> float:
+    """How long one block of K occupies a warp scheduler."""
+    loading = _TIMES.packed_panel * tile.panels
+    if a_format != "fp4":
+        loading = _TIMES.panel * tile.panels + _TIMES.token * tokens
+    return tile.strips * (_TIMES.strip + _TIMES.mma * tile.panels) + loading
