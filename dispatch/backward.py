@@ -15,8 +15,8 @@ from hybrid_fp4.core.operands import Operands, dense, is_dense, words_of
 from hybrid_fp4.core.reference import backward as reference
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of, unchecked
+from hybrid_fp4.dispatch.notices import warn_of_slower_kernel
 from hybrid_fp4.dispatch.plan import resolve_backend
-from hybrid_fp4.dispatch.runners import warn_once
 from hybrid_fp4.triton_kernels.base import triton_version
 
 MAX_SLICE_BYTES = 128 << 20
@@ -193,5 +193,5 @@ def _load(name: str, sizes: tuple[Any, ...], device: torch.device) -> _Start | N
         launch = getattr(launches, name)(*sizes)
         return LoadedProgram(Program((launch,), 0), capability, device).start
     except UnsupportedError as error:
-        warn_once("triton", str(error))
+        warn_of_slower_kernel("triton", str(error))
         return None

@@ -6,7 +6,6 @@ from typing import Any
 
 from hybrid_fp4.core.errors import ClusterTooLargeError
 from hybrid_fp4.core.kernel import Runner
-from hybrid_fp4.core.launch_args import call_words
 from hybrid_fp4.core.operands import Operands
 
 
@@ -22,7 +21,10 @@ class ClusterFallback:
         self._smaller: Callable[[], Any] = functools.cache(load_smaller)
 
     def __call__(self, groups: Sequence[Operands]) -> None:
-        self.start(call_words(0, groups))
+        try:
+            self.preferred(groups)
+        except ClusterTooLargeError:
+            self._smaller()(groups)
 
     def start(self, words: list[int]) -> None:
         try:

@@ -10,6 +10,7 @@ from hybrid_fp4.core.checking.cases import all_cases
 from hybrid_fp4.core.kernel import Binary, Kernel
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
+from hybrid_fp4.ptx_kernels.nvfp4_output import checking as nvfp4_output
 
 
 def build_all(
@@ -29,4 +30,7 @@ def build_all(
 def build_cases(kernels: Sequence[Kernel], target: Target) -> list[tuple[Kernel, Binary]]:
     """For the problems that the self-check runs."""
     work = [(kernel, case.problem) for kernel in kernels for case in all_cases(kernel, target)]
+    for kernel in kernels:
+        for case in nvfp4_output.cases_for(kernel, target):
+            work += [(kernel, case.problem), (kernel, case.problem.unquantized())]
     return build_all(work, target)

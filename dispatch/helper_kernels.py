@@ -12,8 +12,8 @@ from hybrid_fp4.core.reference import quantizer as reference_quantizer
 from hybrid_fp4.core.reference import routing as reference_routing
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.dispatch.notices import warn_of_slower_kernel
 from hybrid_fp4.dispatch.plan import resolve_backend
-from hybrid_fp4.dispatch.runners import warn_once
 from hybrid_fp4.ptx_kernels import quantizer, routing
 
 Result = TypeVar("Result")
@@ -27,12 +27,15 @@ def quantize(
     return _run(quantizer.quantize, reference_quantizer.quantize, x, global_scale, per_row)
 
 
-def quantize_shared(x: torch.Tensor, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
-    """Quantizes rows with the largest of the input scales, or with none, each row by itself."""
+def quantize_shared(
+    x: torch.Tensor, input_scales: Sequence[torch.Tensor], out: NVFP4Tensor | None = None
+) -> NVFP4Tensor:
+    """Quantizes rows with the largest of the input scales, into `out` if it is given. With no
+    scales, each row gets a dynamic one, in a new tensor."""
     if not input_scales:
         return quantize(x, None, per_row=True)
     scales = as_kernels_read(input_scales, x.device)
-    return _run(quantizer.quantize_shared, reference_quantizer.quantize_shared, x, scales)
+    return _run(quantizer.quantize_shared, reference_quantizer.quantize_shared, x, scales, out)
 
 
 def as_kernels_read(scales: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -75,5 +78,5 @@ def _run(
     except UnsupportedError as error:
         if backend == "ptx":
             raise
-        warn_once("ptx", str(error))
+        warn_of_slower_kernel("ptx", str(error))
         return reference(x, *others)

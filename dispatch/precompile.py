@@ -9,7 +9,7 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.target import Target, target_of
-from hybrid_fp4.dispatch import heuristic, moe, runners, tuning, verdicts
+from hybrid_fp4.dispatch import heuristic, moe, nvfp4_output, runners, tuning, verdicts
 from hybrid_fp4.dispatch.compile import build_all, build_cases
 from hybrid_fp4.dispatch.plan import choices, choose, measured_gather, resolve_backend
 from hybrid_fp4.dispatch.self_check import CannotCheckError
@@ -65,11 +65,13 @@ def needed(
     work: Work = []
     for problem, limit in most_rows.items():
         served: dict[tuple[Kernel, bool], list[Problem]] = {}
-        for sized, card in _samples(problem, limit, target, backend):
+        for sized, card in _samples(problem.unquantized(), limit, target, backend):
             jobs = (job for job in _attempts(sized, card, backend) if job[0] not in unusable)
             if job := next(jobs, None):
                 kernel, posed = job
-                served.setdefault((kernel, posed.a_gathered), []).append(posed)
+                wanted = posed._replace(quantizes_out=problem.quantizes_out)
+                own = nvfp4_output.as_run_by(kernel, wanted, target)
+                served.setdefault((kernel, posed.a_gathered), []).append(own)
         for (kernel, _), problems in served.items():
             work += [
                 (kernel, pick(problems, key=lambda posed: posed.shapes)) for pick in (min, max)

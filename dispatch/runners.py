@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
@@ -16,8 +15,9 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.reference import gemm as reference
 from hybrid_fp4.core.target import MAX_CLUSTER, OLDEST_CAPABILITY, Target, missing_gpu, target_of
-from hybrid_fp4.dispatch import moe, registry, verdicts
+from hybrid_fp4.dispatch import moe, nvfp4_output, registry, verdicts
 from hybrid_fp4.dispatch.clusters import ClusterFallback
+from hybrid_fp4.dispatch.notices import warn_of_slower_kernel, warn_once
 from hybrid_fp4.dispatch.plan import choices
 from hybrid_fp4.dispatch.self_check import CannotCheckError
 from hybrid_fp4.ptx_kernels.base import load_described
@@ -28,7 +28,6 @@ _CAPTURING = "graph capture is under way; call hybrid_fp4.warmup before it"
 _loaded: Memo[tuple[Problem, torch.device, str], Runner] = Memo(capacity=16384)
 _loading, _checking = KeyedLocks(), KeyedLocks()
 _noted: ContextVar[list[tuple[Problem, torch.device]] | None] = ContextVar("noted", default=None)
-_warned: set[str] = set()
 _uncheckable: dict[tuple[str, Target], str] = {}
 
 
@@ -36,9 +35,13 @@ def runner_for(problem: Problem, device: torch.device, backend: str) -> Runner:
     """`device` must be current. Unlike the kernels, this takes zero dimensions."""
     if (noted := _noted.get()) is not None:
         noted.append((problem, device))
-        return lambda groups: None
+        return nvfp4_output.followed_by_quantizer(_skip) if problem.quantizes_out else _skip
     key = problem, device, backend
     return _loaded.get(key) or _load_once(key)
+
+
+def _skip(groups: Sequence[Operands]) -> None:
+    pass
 
 
 def moe_gemv_for(
@@ -57,7 +60,7 @@ def moe_gemv_for(
     except UnsupportedError as error:
         if backend != "auto":
             raise
-        warn_once(kernel.name, str(error))
+        warn_of_slower_kernel(kernel.name, str(error))
         return None
 
 
@@ -98,8 +101,9 @@ def _load(
         return functools.partial(_run_with_empty_groups, problem, device, backend), True
     target, is_final = target_of(device), True
     if backend == "auto" and device.type == "cuda" and target.capability < OLDEST_CAPABILITY:
-        warn_once("gpu", missing_gpu(target))
-    for kernel, _ in choices(problem, target._replace(max_cluster=max_cluster), backend):
+        warn_of_slower_kernel("gpu", missing_gpu(target))
+    limited = target._replace(max_cluster=max_cluster)
+    for kernel, _ in choices(problem.unquantized(), limited, backend):
         try:
             if backend == "auto" and verdicts.is_required(kernel, target):
                 with _checking[kernel.name, target]:
@@ -109,17 +113,17 @@ def _load(
                     raise UnsupportedError(f"{kernel.name} could not be checked: {doubt}")
                 if doubt:
                     # Only the reference lies behind Triton, and it is far too slow to serve.
-                    runner = kernel.load(problem, target, device)
-                    _warn("unchecked", f"runs {kernel.name} with no self-check: {doubt}")
+                    runner = nvfp4_output.load(kernel, problem, target, device)
+                    warn_once("unchecked", f"runs {kernel.name} with no self-check: {doubt}")
                     return runner, is_final
-            runner = kernel.load(problem, target, device)
+            runner = nvfp4_output.load(kernel, problem, target, device)
             if kernel.cluster > 1:
                 smaller = functools.partial(_load_smaller, problem, device, backend, kernel.cluster)
                 runner = ClusterFallback(runner, smaller)
             return runner, is_final
         except UnsupportedError as error:
             if backend == "auto":
-                warn_once(kernel.backend if is_final else "capture", str(error))
+                warn_of_slower_kernel(kernel.backend if is_final else "capture", str(error))
             if backend != "auto" or problem.a_gathered:
                 raise
     raise AssertionError("the reference runs everything")
@@ -164,13 +168,3 @@ def _doubt_about(kernel: Named, target: Target, device: torch.device) -> str | N
             "please send us the file that `hybrid-fp4 report` writes"
         )
     return None
-
-
-def warn_once(topic: str, message: str) -> None:
-    _warn(topic, f"goes on with a slower kernel, because {message}")
-
-
-def _warn(topic: str, message: str) -> None:
-    if topic not in _warned:
-        _warned.add(topic)
-        warnings.warn(f"hybrid_fp4 {message}", stacklevel=3)

@@ -21,6 +21,7 @@ from hybrid_fp4.core.target import target_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.dispatch.compile import build_cases
 from hybrid_fp4.ptx_kernels.moe_gemv import checking as moe_gemv
+from hybrid_fp4.ptx_kernels.nvfp4_output import checking as nvfp4_output
 
 DEFAULT_TIMEOUT = 180.0
 
@@ -122,8 +123,10 @@ def main() -> None:
             if name == registry.MOE_GEMV.name:
                 report(moe_gemv.find_fault(target, device))
             else:
-                build_cases([kernels[name]], target)
-                report(find_fault(kernels[name], target, device))
+                kernel = kernels[name]
+                build_cases([kernel], target)
+                fault = find_fault(kernel, target, device)
+                report(fault or nvfp4_output.find_fault(kernel, target, device))
         except ClusterTooLargeError as error:
             report(str(error))
         except (UnsupportedError, torch.OutOfMemoryError) as error:

@@ -142,7 +142,9 @@ def _warm_routing(layer: Experts, x: torch.Tensor, top_k: int) -> MoePlan:
         _, ends, places = helper_kernels.spread(x, index, layer.num_experts)
         helper_kernels.sort_picks(index, ends.new_empty(layer.num_experts + 1), places)
     # Where the router's weights multiply the inputs, each pick travels as a token of its own.
-    return MoePlan.gathering(_pose(layer, x, 1 if layer.weights_on_input else top_k))
+    plan = MoePlan.gathering(_pose(layer, x, 1 if layer.weights_on_input else top_k))
+    has_input_scale = plan.down.a_format == "fp4" and not plan.down.a_row_scales
+    return plan._replace(gate_up=plan.gate_up._replace(quantizes_out=has_input_scale))
 
 
 def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
@@ -153,7 +155,7 @@ def _tune(most_rows: dict[Problem, int], device: torch.device) -> None:
     path = tuning.user_table_path(target.name)
     known = tuning.read_table_to_extend(path)
     sized = (
-        problem.with_m(m).ungathered()
+        problem.with_m(m).ungathered().unquantized()
         for problem, limit in most_rows.items()
         for m in _timed_rows(limit)
     )

@@ -37,6 +37,10 @@ class PtxKernel(ABC):
     @abstractmethod
     def program(self, problem: Problem, target: Target) -> Program: ...
 
+    def can_quantize_out(self, problem: Problem, target: Target) -> bool:
+        """Whether it takes this problem with `quantizes_out`, given that it takes it without."""
+        return False
+
     def build(self, problem: Problem, target: Target) -> list[Binary]:
         return build_program(self.program(problem, target), target)
 

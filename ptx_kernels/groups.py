@@ -36,6 +36,7 @@ def problem_defines(problem: Problem) -> dict[str, int | str]:
         "ACTIVATION": problem.epilogue.activation,
         "GATED": int(problem.dual),
         "A_ROW_SCALES": int(problem.a_row_scales),
+        "QUANTIZES_OUT": int(problem.quantizes_out),
         "TABLE_CAPACITY": table_capacity(problem),
     }
 

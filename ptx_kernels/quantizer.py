@@ -41,9 +41,11 @@ def quantize(
     return _fill(result, x, "dynamic" if global_scale is None else "given")
 
 
-def quantize_shared(x: torch.Tensor, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
+def quantize_shared(
+    x: torch.Tensor, input_scales: Sequence[torch.Tensor], out: NVFP4Tensor | None = None
+) -> NVFP4Tensor:
     """As `quantize`, with the largest value in one or two dense fp32 tensors as the scale."""
-    return _fill(uninitialized(x, None), x, "shared", input_scales)
+    return _fill(uninitialized(x, None) if out is None else out, x, "shared", input_scales)
 
 
 def _fill(

@@ -1,7 +1,7 @@
 """A call on real tensors: check it, allocate its result, and launch."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,10 +12,12 @@ from hybrid_fp4.api.signatures import once_per_signature
 from hybrid_fp4.core import private
 from hybrid_fp4.core.operands import ALIGNMENT, Operands, dense, is_dense
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of, tensors_of
+from hybrid_fp4.core.tensor import NVFP4Tensor, matrix_of, tensors_of, uninitialized
 from hybrid_fp4.core.wrappers import require_memory
+from hybrid_fp4.dispatch import helper_kernels
 from hybrid_fp4.dispatch.plan import resolve_backend
 from hybrid_fp4.dispatch.runners import runner_for
+from hybrid_fp4.ptx_kernels.nvfp4_output.operands import QuantizingOperands
 
 _PLAIN_NAMES = ("out", "a", "b", "b2", "bias", "offsets")
 _DUAL_NAMES = ("out", "a", "b1", "b2", "bias[0]", "offsets", "bias[1]")
@@ -63,6 +65,15 @@ def gemm(call: Call) -> torch.Tensor:
     return out
 
 
+def gemm_to_nvfp4(call: Call, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
+    """The GEMM of a matrix `a`, quantized as the next layer of W4A4 would quantize it."""
+    options, a, b, _, bias, offsets, b2, bias2 = call
+    problem, _, (allocate,) = once_per_signature(_prepare, call, call[1:])
+    assert problem is not None
+    group = Operands(a, b, allocate(), b2, bias, offsets, bias2)
+    return launch_to_nvfp4(problem, group, input_scales, resolve_backend(options.backend))
+
+
 def gemm_list(call: ListCall) -> list[torch.Tensor]:
     options, a, b, out, bias = call
     backend = resolve_backend(options.backend)
@@ -103,6 +114,25 @@ def launch(
         for group, written in zip(groups, ready, strict=True):
             if written.out is not group.out:
                 group.out.copy_(written.out)
+
+
+def launch_to_nvfp4(
+    problem: Problem, group: Operands, input_scales: Sequence[torch.Tensor], backend: str
+) -> NVFP4Tensor:
+    """As `launch`, but returns the result in NVFP4. `group.out` is new, and may stay unwritten."""
+    device = group.out.device
+    # A dynamic scale depends on a whole row, of which many CTAs write a part each.
+    if not input_scales or not all(problem.shapes[0]):
+        launch(problem, (group,), device, backend)
+        return helper_kernels.quantize_shared(group.out, input_scales)
+    if group.out.is_cuda and device.index != private.current_device():
+        with torch.cuda.device(device):
+            return launch_to_nvfp4(problem, group, input_scales, backend)
+    problem, (group,) = stage(problem, (group,))
+    scales = helper_kernels.as_kernels_read(input_scales, device)
+    operands: Any = QuantizingOperands(group, uninitialized(group.out, None), scales)
+    runner_for(problem._replace(quantizes_out=True), device, backend)((operands,))
+    return operands.result
 
 
 def stage(problem: Problem, groups: Sequence[Operands]) -> tuple[Problem, Sequence[Operands]]:

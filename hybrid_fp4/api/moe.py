@@ -18,12 +18,14 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.formats import FLOAT_NAMES
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MoeProblem, Problem
-from hybrid_fp4.core.reference.routing import Spread
 from hybrid_fp4.core.target import target_of
 from hybrid_fp4.dispatch import helper_kernels, moe, runners
 from hybrid_fp4.dispatch.plan import resolve_backend
 from hybrid_fp4.ptx_kernels.moe_gemv.kernel import MOST_TOKENS
 from hybrid_fp4.ptx_kernels.moe_gemv.operands import MoeOperands
+
+_Hidden = tuple[Activations, torch.Tensor, torch.Tensor]
+"""Each pick's row as down reads it, sorted by expert; the experts' ends; and each pick's place."""
 
 
 @torch.no_grad()
@@ -33,11 +35,10 @@ def experts(call: MoeCall) -> torch.Tensor:
         return finished.down.out
     weights = call.weights
     if call.weights_on_input:
-        rows, ends, places = gate_and_up(_with_weighted_inputs(call))
+        a, ends, places = gate_and_up(_with_weighted_inputs(call))
         places, weights = places.view(weights.shape), torch.ones_like(weights)
     else:
-        rows, ends, places = gate_and_up(call)
-    a = _as_operand(rows, call.quantizes, call.down_input_scales)
+        a, ends, places = gate_and_up(call)
     options = call.options._replace(activation=None)
     rows = eager.gemm(Call(options, a, call.down, None, call.down_bias, ends))
     return helper_kernels.combine(rows, places, weights)
@@ -113,8 +114,7 @@ def pose(call: MoeCall, top_k: int) -> MoeProblem:
     )
 
 
-def gate_and_up(call: MoeCall) -> Spread:
-    """Each pick's row after the activation, sorted by expert, in the type of `x`."""
+def gate_and_up(call: MoeCall) -> _Hidden:
     x, index, count = call.x, call.picks, call.b.data.shape[0]
     backend = resolve_backend(call.options.backend)
     plan = moe.plan(pose(call, index.shape[1]), target_of(x.device), backend)
@@ -126,11 +126,13 @@ def gate_and_up(call: MoeCall) -> Spread:
     )
     a = _as_operand(rows, call.quantizes, call.input_scales)
     options = call.options._replace(out_dtype=x.dtype)
-    out = eager.gemm(Call(options, a, call.b, None, call.bias, ends, call.b2, call.bias2))
-    return out, ends, places
+    gemm = Call(options, a, call.b, None, call.bias, ends, call.b2, call.bias2)
+    if call.quantizes:
+        return eager.gemm_to_nvfp4(gemm, call.down_input_scales), ends, places
+    return _in_16_bits(eager.gemm(gemm)), ends, places
 
 
-def _with_gather(call: MoeCall, problem: Problem, backend: str) -> Spread | None:
+def _with_gather(call: MoeCall, problem: Problem, backend: str) -> _Hidden | None:
     """None if no kernel that gathers can be loaded.
 
     No row's quantization depends on another row, so tokens are quantized once, before the gather.
@@ -143,8 +145,11 @@ def _with_gather(call: MoeCall, problem: Problem, backend: str) -> Spread | None
     _check(call)
     if helper_kernels.sort_picks(index, offsets, places):
         with contextlib.suppress(UnsupportedError):
+            if call.quantizes:
+                scales = call.down_input_scales
+                return eager.launch_to_nvfp4(problem, group, scales, backend), ends, places
             eager.launch(problem, (group,), x.device, backend)
-            return out, ends, places
+            return _in_16_bits(out), ends, places
     return None
 
 

@@ -51,6 +51,9 @@ class Problem(NamedTuple):
     `a` then holds each token only once, rather than once for each pick. After the experts' ends,
     `offsets` lists the token that each of the M rows comes from. See `dispatch/moe.py`.
     """
+    quantizes_out: bool = False
+    """Whether the result is wanted in NVFP4. The kernel is chosen as if it were not. See
+    `dispatch/nvfp4_output.py`."""
 
     @property
     def a_gathered(self) -> bool:
@@ -96,6 +99,10 @@ class Problem(NamedTuple):
     def ungathered(self) -> "Problem":
         """The same GEMM, where `a` holds a copy of each token for each of its picks."""
         return self._replace(a_picks=0)
+
+    def unquantized(self) -> "Problem":
+        """The same GEMM, with a result of floats."""
+        return self._replace(quantizes_out=False) if self.quantizes_out else self
 
     def __str__(self) -> str:
         """The op and sizes, such as `gemm 128x7168x2048` or `grouped_gemm [8,24]x512x256`."""

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
-from hybrid_fp4.api import validate
+from hybrid_fp4.api import eager, validate
+from hybrid_fp4.api.call import Call, Options
 from hybrid_fp4.api.gating import gated
-from hybrid_fp4.api.gemm import dual_gemm
+from hybrid_fp4.api.gemm import dual_gemm, gemm
+from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import require_bool
 from hybrid_fp4.core.private import has_hooks
@@ -105,14 +107,22 @@ class GatedMLP(GuardedModule):
         if gate.sum_gradient is not None:
             x = gate.sum_gradient(x)
         a = operand(x, gate.activations, gate, up)
+        up_weight, biases = up.current_weight(), (gate.bias, up.bias)
+        allow_fp8 = gate.allow_fp8 and up.allow_fp8
+        if isinstance(a, NVFP4Tensor) and _takes_nvfp4(down):
+            scale = down.scales_in_use()
+            if scale is not None and _is_eager_inference(x, a, weight, up_weight, *biases, scale):
+                options = Options(self.activation, x.dtype, allow_fp8)
+                call = Call(options, a, weight, None, biases[0], None, up_weight, biases[1])
+                return like_input(_through(down, eager.gemm_to_nvfp4(call, [scale]), x.dtype), x)
         hidden = dual_gemm(
             a,
             weight,
-            up.current_weight(),
-            bias=(gate.bias, up.bias),
+            up_weight,
+            bias=biases,
             activation=self.activation,
             out_dtype=x.dtype,
-            allow_fp8=gate.allow_fp8 and up.allow_fp8,
+            allow_fp8=allow_fp8,
         )
         return down(like_input(hidden, x) if isinstance(a, NVFP4Tensor) else hidden)
 
@@ -128,3 +138,19 @@ class GatedMLP(GuardedModule):
 def _is_plain(layer: torch.nn.Module) -> bool:
     """Whether `dual_gemm` does all that a call of the layer would."""
     return type(layer).forward is Linear.forward and not has_hooks(layer)
+
+
+def _takes_nvfp4(down: Any) -> bool:
+    """Whether `_through` does all that a call of the layer would, after quantizing its input."""
+    return type(down) is Linear and down.activations == "fp4" and not has_hooks(down)
+
+
+def _is_eager_inference(*inputs: Any) -> bool:
+    if is_traced(*inputs):
+        return False
+    tracked = (getattr(value, "requires_grad", False) for value in inputs)
+    return not (torch.is_grad_enabled() and any(tracked))
+
+
+def _through(down: Linear, a: NVFP4Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return gemm(a, down.current_weight(), bias=down.bias, out_dtype=dtype, allow_fp8=down.allow_fp8)

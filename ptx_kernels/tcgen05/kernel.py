@@ -6,6 +6,7 @@ from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
+from hybrid_fp4.ptx_kernels.nvfp4_output.operands import fits_nvfp4_output
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.tcgen05 import launches, time_model
 from hybrid_fp4.ptx_kernels.tcgen05.tile import TileConfig
@@ -45,6 +46,9 @@ class Tcgen05Kernel(PtxKernel):
         if target.sms < self.cluster:
             return f"a cluster of {self.cluster} needs as many SMs, not {target.sms}"
         return None
+
+    def can_quantize_out(self, problem: Problem, target: Target) -> bool:
+        return fits_nvfp4_output(problem)
 
     def estimate(self, problem: Problem, target: Target) -> float:
         return time_model.estimate(problem, target, self.tile, self.split)

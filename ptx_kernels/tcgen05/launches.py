@@ -7,6 +7,7 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_BYTES, ATOM_K, ATOM_ROWS
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, problem_defines
+from hybrid_fp4.ptx_kernels.nvfp4_output.operands import nvfp4_members
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap
 from hybrid_fp4.ptx_kernels.tcgen05.tile import (
@@ -26,7 +27,8 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
     for index in deepest_first:
         tiles += tile.schedule.tiles(problem, index)
         maps = Array(_tensor_maps(problem, index, tile))
-        records.append(Struct(maps=maps, group=group_struct(problem, index), work_end=tiles))
+        group, output = group_struct(problem, index), nvfp4_members(problem)
+        records.append(Struct(maps=maps, group=group, work_end=tiles, **output))
 
     matrices, splits_k = 1 + problem.dual, split > 1
     stages = tile.stages(matrices, splits_k, target.smem_bytes)

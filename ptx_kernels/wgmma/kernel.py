@@ -7,6 +7,7 @@ from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
+from hybrid_fp4.ptx_kernels.nvfp4_output.operands import fits_nvfp4_output
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.wgmma import launches, time_model
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
@@ -60,6 +61,10 @@ class WgmmaKernel(PtxKernel):
         if self.streams and problem.form != "dense":
             return "stream-K is for plain and dual GEMMs"
         return None
+
+    def can_quantize_out(self, problem: Problem, target: Target) -> bool:
+        is_staged = self.tile.staging_tokens(problem, target) > 0 and self.split == 1
+        return is_staged and not self.streams and fits_nvfp4_output(problem)
 
     def estimate(self, problem: Problem, target: Target) -> float:
         return time_model.estimate(problem, target, self.tile, self.split, self.streams)

@@ -13,6 +13,7 @@ from hybrid_fp4.ptx_kernels.groups import (
     has_wide_stores,
     problem_defines,
 )
+from hybrid_fp4.ptx_kernels.nvfp4_output.operands import nvfp4_members
 from hybrid_fp4.ptx_kernels.prepass import GroupInputs
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap
@@ -105,6 +106,7 @@ def _record(
         tokens=inputs.tokens,
         a_box_rows=a_box_rows,
         work_end=work_end,
+        **nvfp4_members(problem),
     )
 
 

@@ -18,7 +18,7 @@ from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import moe, plan
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from tests.support.gemm_checks import assert_right
-from tests.support.helpers import captured
+from tests.support.helpers import assert_same_bits, captured
 from tests.support.layers import random_experts, random_routing, random_weight
 
 HOPPER = ARCHITECTURES["sm_90"]
@@ -121,9 +121,12 @@ def test_every_pick_gets_its_row(problems, tokens, k, dtype, gated, allow_fp8):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("quantizes", "scale"), [(False, None), (True, None), (True, 0.02)])
-def test_tokens_may_be_rounded_before_they_are_gathered(problems, quantizes, scale, dtype):
-    device = default_device()
-    b, x = random_weight(5, 136, 1056, device=device), torch.randn(300, 1056, device=device)
+def test_tokens_may_be_rounded_before_they_are_gathered(
+    problems, monkeypatch, quantizes, scale, dtype
+):
+    device, outs, launch = default_device(), [], eager.launch
+    monkeypatch.setattr(eager, "launch", lambda *call: outs.append(call[1][0].out) or launch(*call))
+    b, x = random_weight(5, 144, 1056, device=device), torch.randn(300, 1056, device=device)
     x, index = x.to(dtype), random_routing(300, device)[0]
     scale = scale and torch.tensor(scale, device=device)
     rows, ends, places = gate_and_up(
@@ -131,11 +134,16 @@ def test_tokens_may_be_rounded_before_they_are_gathered(problems, quantizes, sca
     )
     (problem,) = problems
     assert problem.a_gathered
-    assert rows.dtype is dtype
     copied = x.new_empty(index.numel(), 1056)
     copied[places] = x.unsqueeze(1)
     a = fp4.quantize(copied, scale, per_row=scale is None) if quantizes else copied.bfloat16()
-    assert_right(problem, [Operands(a, b, rows, offsets=ends)])
+    (written,) = outs
+    assert written.dtype is dtype
+    assert_right(problem, [Operands(a, b, written, offsets=ends)])
+    if quantizes:
+        assert_same_bits(rows, fp4.quantize(written, per_row=True))
+    else:
+        assert torch.equal(rows, written.bfloat16())
 
 
 @pytest.mark.gpu

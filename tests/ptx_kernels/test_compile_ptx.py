@@ -10,6 +10,7 @@ from hybrid_fp4.core.checking.cases import (
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.examples import example_programs
+from hybrid_fp4.ptx_kernels.nvfp4_output.checking import cases_for as quantizing_cases
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from tests.support.sample import sampled_builds, with_twins_left_to_full
 
@@ -18,6 +19,7 @@ MMA_OF_FAMILY = {
     "direct": r"mma\.sync",
     "mma": r"mma\.sync",
     "ring": r"mma\.sync",
+    "skinny": r"mma\.sync",
     "wgmma": r"wgmma\.mma_async",
     "tcgen05": r"tcgen05\.mma\S*kind::mxf4nvf4",
 }
@@ -32,7 +34,7 @@ def distinct_builds(family, target):
     """Kernels that differ only in their launch share their sources."""
     builds = {}
     for kernel in family.kernels:
-        for index, case in enumerate(all_cases(kernel, target)):
+        for index, case in enumerate(all_cases(kernel, target) + quantizing_cases(kernel, target)):
             sources, name = sources_of(kernel, case, target), f"{target.arch}-{kernel.name}-{index}"
             builds.setdefault(sources, pytest.param(kernel, sources, target, id=name))
     return list(builds.values())

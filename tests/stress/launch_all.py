@@ -15,11 +15,13 @@ from hybrid_fp4.core.problem import MAX_K
 from hybrid_fp4.core.target import default_device, target_of
 from hybrid_fp4.dispatch import moe, registry
 from hybrid_fp4.ptx_kernels.moe_gemv import checking as moe_gemv
+from hybrid_fp4.ptx_kernels.nvfp4_output import checking as nvfp4_output
 from hybrid_fp4.ptx_kernels.runtime import compiler
 from tests.support.layers import HIDDEN, random_experts, random_routing
 
 # Under racecheck, K is only long enough for the ring to wrap.
 _MOST_K = {"synccheck": MAX_K, "racecheck": 1824}
+_QUANTIZING_STEP = 11
 
 
 def kernels_and_cases(tool, share, shares):
@@ -76,6 +78,8 @@ def main(tool, share, shares):
         for width in (HIDDEN, 37):
             random_experts("fp4", device, width=width)(x, *routing)
         assert moe_gemv.find_fault(target_of(device), device) is None
+        for kernel in registry.kernels_for("ptx", target_of(device))[::_QUANTIZING_STEP]:
+            assert nvfp4_output.find_fault(kernel, target_of(device), device) is None
         # Gathering does not pay for so small a layer.
         moe.should_gather = lambda *arguments: True
         random_experts("16bit", device)(x, *routing)

@@ -8,7 +8,7 @@ import pkgutil
 
 from hybrid_fp4 import dispatch
 from hybrid_fp4.core.memo import Memo
-from hybrid_fp4.dispatch import runners, verdicts
+from hybrid_fp4.dispatch import notices, runners, verdicts
 from hybrid_fp4.gpumode import fast_path
 from hybrid_fp4.ptx_kernels.runtime import compiler
 from hybrid_fp4.triton_kernels import versions
@@ -35,7 +35,7 @@ _CLEARERS = [
     # Plain dicts and sets must be named, since they look just like constant tables.
     compiler._refused.clear,
     runners._uncheckable.clear,
-    runners._warned.clear,
+    notices._warned.clear,
     verdicts._known.clear,
 ]
 

@@ -9,6 +9,7 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.core.epilogue import ACTIVATIONS
+from hybrid_fp4.core.tensor import rowmajor_scales
 
 ROOT = Path(__file__).resolve().parents[2]
 CODE_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
@@ -46,6 +47,12 @@ def assert_same_bits(left, right):
     assert left.shape == right.shape
     for name in ("data", "scales", "global_scale"):
         assert torch.equal(bits(getattr(left, name)), bits(getattr(right, name))), name
+
+
+def assert_same_values(left, right):
+    """As `assert_same_bits`, but for the padding of the scales."""
+    for part in (lambda own: own.data, rowmajor_scales, lambda own: own.global_scale):
+        assert torch.equal(bits(part(left)).cpu(), bits(part(right)).cpu())
 
 
 def awkward_floats(shape, dtype):

@@ -58,14 +58,15 @@ def unedited(ptx):
     return ptx
 
 
-def run(device, kernel, problem, target, groups, edit=unedited):
-    """Fills each group's `out`. `edit` may change each launch's PTX first."""
+def run(device, kernel, problem, target, groups, edit=unedited, words_of=None):
+    """Fills each group's `out`. `edit` may change each launch's PTX first. `words_of` gives the
+    call's words in place of the groups."""
     program = kernel.program(problem, target)
     scratch = aligned_bytes(program.scratch_bytes)
     device.map("scratch", scratch, initialized=False)
     for index, group in enumerate(groups):
         _map_operands(device, f"group {index}", group, kernel.rounds_to_fp8)
-    words = call_words(scratch.data_ptr(), groups)
+    words = call_words(scratch.data_ptr(), words_of or groups)
     for launch in program.launches:
         start = start_ptx if kernel.backend == "ptx" else start_triton
         start(device, launch, words, target.capability, edit)

@@ -17,7 +17,7 @@ from hybrid_fp4.core.formats import (
     round_to_e2m1,
 )
 from hybrid_fp4.core.scale_layout import to_blocked
-from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, elementwise_slices
+from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, elementwise_slices, tensors_of
 
 
 def quantize(
@@ -78,9 +78,16 @@ def _quantize_rows(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.T
     return round_to_e2m1(magnitude / step, blocks < 0).flatten(1), scales.squeeze(-1)
 
 
-def quantize_shared(x: torch.Tensor, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
+def quantize_shared(
+    x: torch.Tensor, input_scales: Sequence[torch.Tensor], out: NVFP4Tensor | None = None
+) -> NVFP4Tensor:
     """Quantizes a layer's input. Without input scales, each row gets a dynamic one."""
-    return quantize(x, largest_of(input_scales), per_row=not input_scales)
+    result = quantize(x, largest_of(input_scales), per_row=not input_scales)
+    if out is None:
+        return result
+    for own, part in zip(tensors_of(out), tensors_of(result), strict=True):
+        own.copy_(part)
+    return out
 
 
 def largest_of(input_scales: Sequence[torch.Tensor]) -> torch.Tensor | None:

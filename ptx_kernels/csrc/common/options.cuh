@@ -13,8 +13,9 @@ struct ProblemOptions {
   static constexpr Format kOutFormat = Format::OUT_FORMAT;
   static constexpr Activation kActivation = Activation::ACTIVATION;
   static constexpr bool kGated = GATED;
-  static constexpr int kMatrices = kGated ? 2 : 1;   // Of weights: gate and up, or just one.
-  static constexpr bool kARowScales = A_ROW_SCALES;  // Each token has its own global scale.
+  static constexpr int kMatrices = kGated ? 2 : 1;      // Of weights: gate and up, or just one.
+  static constexpr bool kARowScales = A_ROW_SCALES;     // Each token has its own global scale.
+  static constexpr bool kQuantizesOut = QUANTIZES_OUT;  // See epilogue/nvfp4.cuh.
   static constexpr int kTableCapacity = TABLE_CAPACITY;
   static constexpr bool kReadsOffsetsEarly = false;  // Before griddepcontrol.wait.
 };

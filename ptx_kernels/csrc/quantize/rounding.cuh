@@ -49,15 +49,24 @@ DEVICE uint2 encode_quickly(const Vector* vectors, float step) {
   return {words[0] - kEightBiases, words[1] - kEightBiases};
 }
 
-// The rare path, for any step. It reads memory again, since indexing registers would need the loop
-// unrolled.
-DEVICE uint2 encode_slowly(const void* block, float step) {
+// The rare path, for any step. To keep its code short, the loop is not unrolled. So it takes the
+// last word in each turn and moves the others up, since registers cannot be indexed.
+DEVICE uint2 encode_slowly(const Vector* vectors, float step) {
+  constexpr int kWords = kBlockVectors * 4, kWordValues = kBlockValues / kWords;
+  Vector held[kBlockVectors];
+#pragma unroll
+  for (int at = 0; at < kWords; ++at) held[at / 4][at % 4] = vectors[at / 4][at % 4];
   uint64_t codes = 0;
 #pragma unroll 1
-  for (int index = kBlockValues - 1; index >= 0; --index) {
-    const float value = load_float(block, index, kFormat);
-    const float ratio = fmaxf(__fdiv_rn(fabsf(value), step), 0.0f);
-    codes = codes << 4 | (value < 0.0f) << 3 | biased_code(ratio) - kWholeBits;
+  for (int turn = 0; turn < kWords; ++turn) {
+#pragma unroll
+    for (int index = kBlockValues - 1; index >= kBlockValues - kWordValues; --index) {
+      const float value = value_at<kFormat>(held, index);
+      const float ratio = fmaxf(__fdiv_rn(fabsf(value), step), 0.0f);
+      codes = codes << 4 | (value < 0.0f) << 3 | biased_code(ratio) - kWholeBits;
+    }
+#pragma unroll
+    for (int at = kWords - 1; at > 0; --at) held[at / 4][at % 4] = held[(at - 1) / 4][(at - 1) % 4];
   }
   return {uint32_t(codes), uint32_t(codes >> 32)};
 }
@@ -67,8 +76,7 @@ struct Quantized {
   uint32_t scale;
 };
 
-DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], const void* source,
-                                float global_scale) {
+DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], float global_scale) {
   const float amax = largest_magnitude(vectors);
   float wanted = __fdiv_rn(amax, __fmul_rn(global_scale, kLargestCode));
   if (wanted == 0.0f || amax == 0.0f) wanted = 1.0f;
@@ -88,6 +96,6 @@ DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], const vo
   // The host cannot check a scale on the GPU. A negative one gives NaN, where zeros would go
   // unseen.
   const bool is_nan = !usable || global_scale < 0.0f;
-  return {encode_slowly(source, is_nan ? __uint_as_float(0x7FFFFFFF) : step),
+  return {encode_slowly(vectors, is_nan ? __uint_as_float(0x7FFFFFFF) : step),
           is_nan ? kNanScale : scale};
 }

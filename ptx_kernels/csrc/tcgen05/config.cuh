@@ -5,6 +5,7 @@
 #pragma once
 
 #include "epilogue/elementwise.cuh"
+#include "epilogue/nvfp4.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/tcgen05.cuh"
 #include "ptx/tma.cuh"
@@ -59,6 +60,9 @@ struct Tcgen05Config : Options {
     TensorMap maps[2 * kMatrices + 2 - kSwapAb];
     Group group;
     int work_end;
+#if QUANTIZES_OUT
+    Nvfp4Output nvfp4;
+#endif
 
     DEVICE const TensorMap& b_map(int which) const { return maps[2 * which]; }
     DEVICE const TensorMap& sfb_map(int which) const { return maps[2 * which + 1]; }

@@ -96,11 +96,11 @@ DEVICE void write_split_tile(const AccumulatorReader<Config>& reader, const Writ
 }
 
 template <typename Config>
-DEVICE auto writer_for(const Group& group, const Tile& tile) {
+DEVICE auto writer_for(const typename Config::Record& record, const Tile& tile) {
   if constexpr (Config::kSwapAb) {
-    return ColumnWriter<Config>(group, tile);
+    return ColumnWriter<Config>(record, tile);
   } else {
-    return RowWriter<Config>(group, tile);
+    return RowWriter<Config>(record, tile);
   }
 }
 
@@ -111,7 +111,7 @@ DEVICE void run_epilogue_warp(const typename Config::Table& table, Smem<Config> 
   uint32_t round = 0;
   for (Tile tile; scheduler.next(tile); round += tile.k_begin < tile.k_end) {
     const AccumulatorReader<Config> reader(smem, tmem, round, warp, tile);
-    const auto writer = writer_for<Config>(table[tile.group].group, tile);
+    const auto writer = writer_for<Config>(table[tile.group], tile);
     if constexpr (Config::kSplitK) {
       return write_split_tile(reader, writer, SplitK<Config>(smem, warp));
     } else {

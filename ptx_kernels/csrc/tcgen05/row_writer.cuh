@@ -38,14 +38,15 @@ class RowWriter {
     Channel channels[Config::kMatrices];
   };
 
-  DEVICE RowWriter(const Group& group, const Tile& tile)
-      : group_(group),
+  DEVICE RowWriter(const typename Config::Record& record, const Tile& tile)
+      : group_(record.group),
         tile_(tile),
         token_(Cta<Config>::first_token(tile) + threadIdx.x),
-        token_scale_(Finish::load_token_scale(group, tile, token_)) {
+        token_scale_(Finish::load_token_scale(group_, tile, token_)),
+        nvfp4_(record) {
     // Otherwise every chunk would wait for L2, since a 16-bit bias is converted as it is loaded.
     const int column = tile.first_column + threadIdx.x * Config::kBlockN / kTmemLanes;
-    Finish::template prefetch<true>(group, tile, column);
+    Finish::template prefetch<true>(group_, tile, column);
   }
 
   // The warp has output only in this many chunks, from the first.
@@ -107,6 +108,20 @@ class RowWriter {
     for (int index = 0; index < kRunColumns; ++index) {
       values[index] = Finish::activated(group_, first[index], up[index]);
     }
+    if constexpr (Config::kQuantizesOut) {
+      Vector block[kBlockVectors];
+#pragma unroll
+      for (int pair = 0; pair < kRunColumns / 2; ++pair) {
+        block[pair / 4][pair % 4] =
+            cvt_rn_x2<Config::kOutFormat>(values[2 * pair], values[2 * pair + 1]);
+      }
+      nvfp4_.store(block, token_, column);
+    } else {
+      store_run(values, column, columns_left);
+    }
+  }
+
+  DEVICE void store_run(const float (&values)[kRunColumns], int column, int columns_left) const {
     uint8_t* address = Finish::address(group_, tile_, token_, column);
     if (columns_left >= kRunColumns && reinterpret_cast<uint64_t>(address) % 16 == 0) {
       return store_whole_run<Config::kOutFormat>(address, values);
@@ -122,6 +137,7 @@ class RowWriter {
   const Tile& tile_;
   const int token_;
   const float token_scale_;
+  const Nvfp4Writer<Config> nvfp4_;
 };
 
 }  // namespace tcgen05

@@ -4,6 +4,7 @@
 #include "common/pipeline.cuh"
 #include "dequantize/e2m1.cuh"
 #include "dequantize/fp8.cuh"
+#include "epilogue/nvfp4.cuh"
 #include "stream_k/partition.cuh"
 
 namespace wgmma {
@@ -49,6 +50,9 @@ struct WgmmaConfig : Options, AccScaling<Options> {
     // box is no higher than the group's tiles, and an expert's tile may load as several.
     int a_box_rows;
     int work_end;
+#if QUANTIZES_OUT
+    Nvfp4Output nvfp4;
+#endif
 
     DEVICE const TensorMap& b_map(int which) const { return maps[which]; }
     DEVICE const TensorMap& a_map() const { return maps[Options::kMatrices]; }

@@ -6,6 +6,26 @@
 
 namespace wgmma {
 
+// The threads of a warpgroup share out the blocks in its staging buffer.
+template <typename Config, int kColumns>
+DEVICE void quantize_staged(const typename Config::Record& record, uint32_t staging,
+                            int first_token, int tokens, int first_column) {
+  constexpr int kRowBlocks = kColumns / kBlockValues;
+  const Nvfp4Writer<Config> writer(record);
+  const uint32_t thread = fresh_thread_index() % kWarpgroupThreads, block = thread % kRowBlocks;
+  const int column = first_column + block * kBlockValues;
+  if (column >= record.group.n) return;
+#pragma unroll 1
+  for (int token = thread / kRowBlocks; token < tokens; token += kWarpgroupThreads / kRowBlocks) {
+    Vector values[kBlockVectors];
+#pragma unroll
+    for (int at = 0; at < kBlockVectors; ++at) {
+      ld_shared_v4(values[at], staging + swizzled_offset<kColumns * 2>(token, block * 2 + at));
+    }
+    writer.store(values, first_token + token, column);
+  }
+}
+
 // Each warpgroup transposes its columns into a staging buffer, a round of tokens at a time. TMA
 // then writes whole rows, while the warpgroup goes on to its next tile.
 template <typename Config, typename Scales>
@@ -40,7 +60,12 @@ DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& w
       stmatrix_trans(own_at + (panel - first) * kPanelTokens * kRowBytes, pairs);
     }
     hand_to_tma_store(warpgroup);
-    if (issues) {
+    if constexpr (Config::kQuantizesOut) {
+      const int token = work.first_token + first * kPanelTokens;
+      quantize_staged<Config, kColumns>(record, staging, token,
+                                        min(work.token_end - token, kTokens),
+                                        work.first_column + warpgroup * kColumns);
+    } else if (issues) {
       if constexpr (Config::Table::kInGlobalMemory) fence_proxy_tensormap_acquire(record.out_map());
       const int token = work.first_token + first * kPanelTokens;
       const RowWindow<kTokens> rows(work.batch * record.group.m + token,

@@ -1,0 +1,1 @@
+"""GEMMs that quantize their own output, with `csrc/epilogue/nvfp4.cuh`."""

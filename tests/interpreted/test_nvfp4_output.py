@@ -1,0 +1,47 @@
+"""A GEMM that quantizes its own output gives the bits of the quantizer after the same GEMM."""
+
+import pytest
+
+from hybrid_fp4.core.reference import quantizer
+from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.core.tensor import tensors_of
+from hybrid_fp4.dispatch import registry
+from hybrid_fp4.ptx_kernels.nvfp4_output import checking
+from tests.support.gemm_checks import assert_right
+from tests.support.helpers import assert_same_values
+from tests.support.interpreter import device_for, run
+
+
+def builds(names):
+    for arch in ("sm_90", "sm_100"):
+        target = ARCHITECTURES[arch]._replace(sms=8)
+        for kernel in registry.kernels_for("ptx", target):
+            for index, case in enumerate(checking.cases_for(kernel, target)):
+                marks = [pytest.mark.full_only] * ((kernel.name, index) not in names)
+                if arch == "sm_100" or not marks:
+                    yield pytest.param(
+                        kernel, case, target, id=f"{kernel.name}-{index}", marks=marks
+                    )
+
+
+_SAMPLE = {
+    ("tcgen05_32x128_swap_k2", 0),
+    ("tcgen05_64x128_swap", 1),
+    ("tcgen05_128x128", 1),
+    ("tcgen05_256x128_pair", 0),
+    ("wgmma_192x128", 0),
+    ("wgmma_80x192", 1),
+}
+
+
+@pytest.mark.parametrize(("kernel", "case", "target"), list(builds(_SAMPLE)))
+def test_the_output_has_the_quantizers_bits(kernel, case, target):
+    (group,) = case.operands()
+    run(device_for(kernel), kernel, case.problem.unquantized(), target, [group])
+    assert_right(case.problem, [group])
+    operands, device = checking.operands_after(group), device_for(kernel)
+    device.map("input scales", *operands.input_scales)
+    for index, part in enumerate(tensors_of(operands.result)):
+        device.map(f"result {index}", part, initialized=False)
+    run(device, kernel, case.problem, target, [group], words_of=[operands])
+    assert_same_values(operands.result, quantizer.quantize_shared(group.out, operands.input_scales))
