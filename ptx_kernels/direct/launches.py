@@ -24,15 +24,14 @@ def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
         "BLOCK_M": tile.block_m,
         "COMBS": tile.combs,
         "WARPS": tile.warps,
-        # For sm_110, ptxas needs more than 128 registers for one of this tile's variants.
-        "CTAS_PER_SM": tile.ctas_per_sm - (target.capability == 110 and tile == (16, 32, 4)),
+        "CTAS_PER_SM": tile.ctas_per_sm(target),
         "LOADS_AHEAD": int(tile.loads_ahead(target)),
         "WHOLE_K_BLOCKS": int(all(k % BLOCK_K == 0 for _, _, k in problem.shapes)),
         "SMEM_BYTES": smem_bytes,
     }
     # The tokens need L1. Asking for only as much smem as an even spread of the CTAs takes also
     # keeps them from crowding onto the SMs that the launch before frees first.
-    resident = min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
+    resident = min(tile.ctas_per_sm(target), ceil_div(tiles, target.sms))
     needed_bytes = resident * (smem_bytes + RESERVED_SMEM_BYTES)
     gemm = Launch(
         Source("direct/direct_gemm.cu", tuple(defines.items())),

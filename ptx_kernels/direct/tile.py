@@ -19,8 +19,9 @@ class TileConfig(NamedTuple):
     def combs(self) -> int:
         return self.weight_rows // COMB_ROWS
 
-    @property
-    def ctas_per_sm(self) -> int:
+    def ctas_per_sm(self, target: Target) -> int:
+        if target.capability == 110 and self == (16, 32, 4):
+            return 3  # There ptxas needs more than 128 registers for one of its variants.
         registers = 256 if self[:2] == (16, 64) else 128
         return 2048 // registers // self.warps
 

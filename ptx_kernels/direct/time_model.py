@@ -18,8 +18,8 @@ def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     issues, waits = [], []
     # Every CTA searches for its own tile, so the cost grows with the number of waves.
     start = times.cta + times.search * (problem.form != "dense")
-    tiles, places = sum(number for number, _, _ in runs), target.sms * tile.ctas_per_sm
-    resident_warps = tile.warps * min(tile.ctas_per_sm, ceil_div(tiles, target.sms))
+    tiles, places = sum(number for number, _, _ in runs), target.sms * tile.ctas_per_sm(target)
+    resident_warps = tile.warps * min(tile.ctas_per_sm(target), ceil_div(tiles, target.sms))
     wait = times.wait if tile.loads_ahead(target) else times.unhidden_wait
     mmas = tile.weight_rows // 16 * tile.block_m // 8 * BLOCK_K // 16
     for number, tokens, k in runs:
