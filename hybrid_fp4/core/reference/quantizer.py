@@ -4,6 +4,8 @@ Every divisor is a tensor. Given a Python number, torch multiplies by its recipr
 rounds differently.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from hybrid_fp4.core.formats import (
@@ -15,7 +17,7 @@ from hybrid_fp4.core.formats import (
     round_to_e2m1,
 )
 from hybrid_fp4.core.scale_layout import to_blocked
-from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, elementwise_slices
+from hybrid_fp4.core.tensor import NVFP4Tensor, broadcast_to_rows, elementwise_slices, tensors_of
 
 
 def quantize(
@@ -74,3 +76,24 @@ def _quantize_rows(x: torch.Tensor, global_scale: torch.Tensor) -> tuple[torch.T
     scales = block_scales(magnitude, global_scale)
     step = scales.view(torch.float8_e4m3fn).float() * global_scale
     return round_to_e2m1(magnitude / step, blocks < 0).flatten(1), scales.squeeze(-1)
+
+
+def quantize_shared(
+    x: torch.Tensor, input_scales: Sequence[torch.Tensor], out: NVFP4Tensor | None = None
+) -> NVFP4Tensor:
+    """Quantizes a layer's input. Without input scales, each row gets a dynamic one."""
+    result = quantize(x, largest_of(input_scales), per_row=not input_scales)
+    if out is None:
+        return result
+    for own, part in zip(tensors_of(out), tensors_of(result), strict=True):
+        own.copy_(part)
+    return out
+
+
+def largest_of(input_scales: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The largest input scale clips no value that any of them was calibrated on."""
+    largest = None
+    for scales in input_scales:
+        own = scales.amax() if scales.ndim else scales
+        largest = own if largest is None else torch.maximum(largest, own)
+    return largest

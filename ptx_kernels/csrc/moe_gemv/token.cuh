@@ -25,12 +25,16 @@ class TokenStager {
         first_warp_(place.slot * params.k_warps),
         first_address_(address_of(first_)) {}
 
-  DEVICE void prefetch() const { first_address_.prefetch(); }
+  DEVICE void prefetch() const {
+    first_address_.prefetch();
+    if constexpr (kHasInputScale) params_.input_scales.prefetch();
+  }
 
-  DEVICE void start() {
-    load(held_, first_address_);
-    if constexpr (Config::kScalesTokens && !Config::kARowScales)
-      scale_ = *params_.group.a.global_scale;
+  DEVICE void start() { load(held_, first_address_); }
+
+  // It waits for its loads, so others that are needed soon should be issued first.
+  DEVICE void find_input_scale() {
+    if constexpr (kHasInputScale) scale_ = params_.input_scales.template largest<Config::kIsDown>();
   }
 
   // Returns the token's global scale. The caller makes the barrier that publishes the token.
@@ -41,7 +45,7 @@ class TokenStager {
     for (uint32_t block = first_; block < end; block += stride()) {
       if (block != first_) load(held_, address_of(block));
       uint32_t pairs[2][4] = {};
-      if (block < blocks()) convert(pairs, block);
+      if (block < blocks()) convert(pairs);
       const uint32_t at = destination + block / 8 * kTokenBlockBytes +
                           block % 2 * 2 * kTokenWordBytes + block % 8 / 2 * 16;
       st_shared_v4(at, pairs[0]);
@@ -51,6 +55,7 @@ class TokenStager {
   }
 
  private:
+  static constexpr bool kHasInputScale = Config::kScalesTokens && !Config::kARowScales;
   using Block = Vector[kBlockVectors];
   static constexpr int kBytes = sizeof(Block);
 
@@ -82,9 +87,9 @@ class TokenStager {
     return largest_in_warp(of_warp[first_warp_ + min(lane_index(), params_.k_warps - 1)]);
   }
 
-  DEVICE void convert(uint32_t (&pairs)[2][4], uint32_t block) const {
+  DEVICE void convert(uint32_t (&pairs)[2][4]) const {
     if constexpr (Config::kAFormat == Format::fp4) {
-      const Quantized quantized = quantize_block(held_, row_ + block * kBytes, scale_);
+      const Quantized quantized = quantize_block(held_, scale_);
       const uint32_t scale = dequantize_scales<Format::fp16>(quantized.scale * 0x101);
       dequantize_word<Format::fp16>(pairs[0], quantized.codes.x, scale);
       dequantize_word<Format::fp16>(pairs[1], quantized.codes.y, scale);
