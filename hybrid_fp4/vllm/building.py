@@ -155,10 +155,7 @@ class Builder:
         input_scales: list[torch.Tensor | None] = [None] * 3
         if mode == "fp4" and not self.has_placeholder_scales:
             stored = [*w13[INPUT_SCALE].unbind(1), w2[INPUT_SCALE]]
-            *first, down = map(self._shared_input_scale, stored)
-            # Gate and up read one quantized input, and the larger scale clips it for neither.
-            largest = max((scale for scale in first if scale is not None), default=None)
-            input_scales[2 - halves :] = *[largest] * halves, down
+            input_scales[2 - halves :] = map(self._shared_input_scale, stored)
         experts = Experts(
             *weights,
             biases=all_biases,

@@ -122,8 +122,7 @@ _rank_linear = define(
 class RankExperts(torch.nn.Module):
     """`expert_map` gives each expert's index on this rank, or -1. With None, all are here.
 
-    In W4A4, each GEMM's input scales must be all the same or absent, so that a step need launch
-    nothing to find the largest.
+    As in `RankLinear`, the call is put together once.
     """
 
     local_index: torch.Tensor | None
@@ -141,9 +140,6 @@ class RankExperts(torch.nn.Module):
     def _bind(self) -> None:
         experts, nothing = self.experts, torch.empty(0)
         call = experts.as_call(nothing, nothing, nothing)
-        if call.quantizes:
-            first, down = map(_first_scale, (experts.up_proj, experts.down_proj))
-            call = call._replace(input_scale=first, down_input_scale=down)
         options = {dtype: call.options._replace(out_dtype=dtype) for dtype in FLOATS}
         held: tuple[Any, ...] = call[MoeCall._fields.index("b") :]
         self._bound = options, 2 * call.b.data.shape[-1], held
@@ -164,11 +160,6 @@ class RankExperts(torch.nn.Module):
         if is_traced(x) or not _are_rows(x, index, weights, hidden):
             return self.experts(x, index, weights)
         return moe.experts(MoeCall(options[x.dtype], x, index, weights, *held))
-
-
-def _first_scale(projection: Projection) -> torch.Tensor | None:
-    """A view, which follows a reload."""
-    return projection._buffers["input_scale"][0] if projection.calibrated else None
 
 
 def _are_rows(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, hidden: int) -> bool:

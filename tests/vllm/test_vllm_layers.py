@@ -269,15 +269,15 @@ def test_a_global_scale_for_each_row_does_not_change_what_is_launched():
     assert len(noted) == 2 and noted[0] == noted[1]
 
 
-def test_experts_find_their_input_scales_with_no_launch_even_after_a_reload(monkeypatch):
-    w13, w2 = stacked(served.random_stacks(EXPERTS, HIDDEN, 32))
+def test_experts_follow_new_input_scales(device):
+    w13, w2 = stacked(served.random_stacks(EXPERTS, HIDDEN, 32), device=device)
     layer = builder("fp4").experts(w13, w2, None, None)
-    w13[INPUT_SCALE][1, 0], w2[INPUT_SCALE][2] = 2**-7, 2**-6
-    overwrite(layer, builder("fp4").experts(w13, w2, None, None), "the.layer")
-    monkeypatch.setattr("hybrid_fp4.api.moe.experts", lambda call: call)
-    monkeypatch.setattr(torch.Tensor, "amax", None)
-    call = layer(inputs(3, HIDDEN, "cpu"), *random_routing(3, "cpu", EXPERTS))
-    assert (call.input_scale.item(), call.down_input_scale.item()) == (2**-7, 2**-6)
+    given = inputs(3, HIDDEN, device), *random_routing(3, device, EXPERTS)
+    before = layer(*given)
+    w13[INPUT_SCALE][1, 0], w2[INPUT_SCALE][2] = 0.007, 0.011
+    overwrite(layer, new := builder("fp4").experts(w13, w2, None, None), "the.layer")
+    assert torch.equal(layer(*given), new.experts(*given))
+    assert not torch.equal(layer(*given), before)
 
 
 def test_experts_refuse_an_input_of_another_width():
