@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
+from hybrid_fp4.core.arithmetic import ceil_div, round_up
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
+from hybrid_fp4.core.scale_layout import COMB_ROWS
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.skinny import launches, time_model
 from hybrid_fp4.ptx_kernels.skinny.tile import TileConfig
 
-_MOST_TOKENS = 32
+_FEWEST_TOKENS, _MOST_TOKENS = 4, 32
+_EVEN_SHARE = 5 / 6
+_SHORTEST_EXPERTS_K = 2048
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,8 @@ class SkinnyKernel(PtxKernel):
             return f"the skinny kernels are built for sm_90, not {target.arch}"
         if problem.a_gathered:
             return "the skinny kernels do not gather tokens"
-        if not self.tile.ctas_per_sm(problem, target, self.split):
-            return "the warps' stages do not fit in smem"
+        if problem.form == "experts" and self.tile.weight_rows in (80, 112):
+            return "the tile pays only where the host knows how many tiles there are"
         return unaligned_rows(problem) or oversized_cluster(self.cluster, target)
 
     def estimate(self, problem: Problem, target: Target) -> float:
@@ -43,19 +47,29 @@ class SkinnyKernel(PtxKernel):
         return launches.describe(problem, target, self.tile, self.split)
 
 
-KERNELS = tuple(
-    SkinnyKernel(TileConfig(m, 16 * t, w), split)
-    for m in (8, 16, 24)
-    for t in range(1, 4 if m == 24 else 8)
-    for w in (2, 4, 8)
-    for split in (1, 2)
-    if w > 2 or (split == 1 and t >= 4)
+KERNELS = (
+    *(
+        SkinnyKernel(TileConfig(block_m, weight_rows, warps), split)
+        for block_m in (8, 16)
+        for weight_rows in range(16, 113, 16)
+        for warps, split in ((4, 1), (8, 1), (8, 2))
+    ),
+    *(SkinnyKernel(TileConfig(block_m, 16, 4), 2) for block_m in (8, 16, 24)),
+    *(SkinnyKernel(TileConfig(24, weight_rows, 8)) for weight_rows in (16, 48)),
 )
 
 
 def _unsuited(problem: Problem, target: Target) -> str | None:
-    """The estimates were not fitted beyond this, where each tile of tokens dequantizes anew."""
-    return f"more than {_MOST_TOKENS} tokens" if problem.tokens_per_matrix > _MOST_TOKENS else None
+    if problem.tokens_per_matrix > _MOST_TOKENS:
+        return f"more than {_MOST_TOKENS} tokens"
+    if problem.form == "experts" and problem.shapes[0][2] < _SHORTEST_EXPERTS_K:
+        return "K is so short that each CTA's start would take much of its time"
+    if problem.form == "dense" and not problem.dual and problem.tokens_per_matrix <= _FEWEST_TOKENS:
+        # The estimates miss that a direct kernel is then up to 8% faster on an H200.
+        tiles = problem.count * ceil_div(problem.shapes[0][1], COMB_ROWS)
+        if tiles <= 2 * target.sms and tiles > _EVEN_SHARE * round_up(tiles, target.sms):
+            return "a direct kernel's tiles fill the SMs as evenly, and need no smem"
+    return None
 
 
 FAMILY = Family("skinny", "ptx", KERNELS, frozenset({90}), frozenset({90}), _unsuited)

@@ -23,8 +23,7 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
         "WHOLE_K_BLOCKS": int(all(k % BLOCK_K == 0 for _, _, k in problem.shapes)),
         "HEADER_BYTES": tile.header_bytes,
         "WARP_BYTES": tile.warp_bytes(problem),
-        "REGISTERS": tile.registers,
-        "AB": 0,
+        "REGISTERS": tile.registers(problem),
     }
     # No more CTAs may fit on an SM than its even share. Otherwise they would crowd onto the SMs
     # that the launch before frees first.

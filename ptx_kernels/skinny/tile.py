@@ -36,10 +36,10 @@ class TileConfig(NamedTuple):
         """Wider tiles have enough bytes in flight with one."""
         return 2 if self.strips <= 3 else 1
 
-    @property
-    def registers(self) -> int:
+    def registers(self, problem: Problem) -> int:
         """The limit, which leaves room for four, three or two warps on each scheduler."""
         needed = self.panels * (16 + 4 * self.strips) + 3 * self.strips
+        needed += 8 * (problem.form == "list")
         return 128 if needed <= 64 else 168 if needed <= 104 else 255
 
     def schedule(self, problem: Problem) -> Schedule:
@@ -63,7 +63,7 @@ class TileConfig(NamedTuple):
         return self.header_bytes + rings + (split - 1) * self._sums_bytes
 
     def ctas_per_sm(self, problem: Problem, target: Target, split: int) -> int:
-        by_registers = _REGISTERS_PER_SM // (round_up(self.registers, 8) * 32 * self.warps)
+        by_registers = _REGISTERS_PER_SM // (round_up(self.registers(problem), 8) * 32 * self.warps)
         room = target.smem_bytes + RESERVED_SMEM_BYTES
         return min(by_registers, room // (self.smem_bytes(problem, split) + RESERVED_SMEM_BYTES))
 

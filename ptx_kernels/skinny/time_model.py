@@ -11,7 +11,7 @@ _TIMES = CONSTANTS["sm_90"]["skinny"]
 
 def estimate(problem: Problem, target: Target, tile: TileConfig, split: int) -> float:
     """The longest of three times: to read the weights, for the busiest SM to issue its
-    instructions, and for the CTAs to wait on their copies one after the other."""
+    instructions, and for the CTAs to take their turns along K, wave after wave."""
     runs = tiles_of(problem, tile.block_m, tile.schedule(problem).block_n)
     ctas = split * sum(number for number, _, _ in runs)
     per_sm = tile.ctas_per_sm(problem, target, split)
@@ -23,13 +23,12 @@ def estimate(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
         ends = tile.warps * (_TIMES.warp + _TIMES.warp_strip * tile.strips + search / 8)
         steps = blocks + _TIMES.idle_turn * (turns * tile.warps - blocks)
         issues.append((number * split, (steps * step + ends) / WARP_SCHEDULERS))
-        turn = _TIMES.wait / tile.stages + _TIMES.lone_step * step
-        waits.append((number * split, _TIMES.cta + search + turns * turn))
+        waits.append((number * split, _TIMES.cta + search + turns * _TIMES.lone_step * step))
     working = soft_max(makespan(issues, target.sms), makespan(waits, target.sms * per_sm), 3)
     reading = _TIMES.dram_byte * traffic_of(problem).weight_bytes
     # A launch of several waves ends with one that seldom fills the GPU.
     last_wave = _TIMES.last_wave * waits[0][1] * (ctas > target.sms * per_sm)
-    launch = _TIMES.launch + _TIMES.cluster * (split > 1) + _TIMES.launch_strip * tile.strips
+    launch = _TIMES.launch + _TIMES.cluster * (split > 1)
     return launch + last_wave + soft_max(working, reading, _TIMES.sharpness)
 
 

@@ -28,11 +28,21 @@ def test_one_weight_needs_few_binaries_and_little_scratch_memory(layer, allow_fp
     assert len(sources) <= 22
 
 
-@pytest.mark.parametrize("layer", ["grouped_gemm 8x2048x768", "grouped_dual_gemm 8x768x2048"])
-def test_one_tokens_experts_get_a_direct_kernel_and_the_tuner_tries_both(layer):
-    problem = parse_shape(f"{layer} E=128", "bf16")
-    kernels = tuner.shortlist(problem, HOPPER, 1, ["ptx"])
-    assert [registry.family_of(kernel).name for kernel in kernels][:2] == ["direct", "wgmma"]
+@pytest.mark.parametrize(
+    ("shape", "family"),
+    [
+        ("grouped_gemm 8x2048x768 E=128", "direct"),
+        ("grouped_dual_gemm 8x768x2048 E=128", "skinny"),
+        ("1x4096x14336", "direct"),
+        ("8x4096x14336", "skinny"),
+        ("1x5120x8192", "skinny"),
+    ],
+)
+def test_few_tokens_get_a_family_built_for_them_and_the_tuner_tries_the_others(shape, family):
+    kernels = tuner.shortlist(parse_shape(shape, "bf16"), HOPPER, 1, ["ptx"])
+    families = [registry.family_of(kernel).name for kernel in kernels]
+    assert families[0] == family
+    assert {"direct", "skinny", "wgmma"} <= set(families)
 
 
 def test_few_experts_get_tiles_with_room_for_a_busier_one():

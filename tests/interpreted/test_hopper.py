@@ -16,6 +16,7 @@ from hybrid_fp4.core.checking.cases import (
 )
 from hybrid_fp4.core.epilogue import ClampedSwiGLU
 from hybrid_fp4.ptx_kernels.direct import kernel as direct
+from hybrid_fp4.ptx_kernels.skinny import kernel as skinny
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 from tests.ptxsim import EARLY, LATE
@@ -54,7 +55,9 @@ def with_fp8(case):
     return case.problem._replace(allow_fp8=True), SMALL_HOPPER
 
 
-_TILES_AND_CASES = list(with_cases_in_turn([*map(WgmmaKernel, TILES), *direct.KERNELS]))
+_TILES_AND_CASES = list(
+    with_cases_in_turn([*map(WgmmaKernel, TILES), *direct.KERNELS, *skinny.KERNELS])
+)
 
 
 @pytest.mark.full_only

@@ -12,6 +12,7 @@
 //   tcgen05.mma, tcgen05.cp    TMA or a warp       hand_over_after_tcgen05: the tensor core arrives
 //   tcgen05.ld                 tcgen05.mma         hand_over_tmem, after tcgen05_wait_ld
 //   cp.async, or a warp        a warp, or cp.async take_over_from_cp_async: one proxy, one barrier
+//   the same, within one warp                      take_over_in_warp, and hand_back_in_warp
 //   a TMA store                a warp              take_back_from_tma_store
 //   a TMA load                 anyone              its complete_tx, which includes the proxy fence
 //
@@ -92,3 +93,13 @@ DEVICE void take_over_from_cp_async() {
   cp_async_wait<kPending>();
   __syncthreads();
 }
+
+// As take_over_from_cp_async, for a buffer that only this warp copies into and reads.
+template <int kPending>
+DEVICE void take_over_in_warp() {
+  cp_async_wait<kPending>();
+  __syncwarp();
+}
+
+// The warp has read such a buffer. Any of its lanes may now copy into it again.
+DEVICE void hand_back_in_warp() { __syncwarp(); }

@@ -36,9 +36,10 @@ DEVICE void cp_async_or_zeros(uint32_t destination, GlobalAddress source, bool z
   // clang-format on
 }
 
-// Predicated, since the compiler would make a branch around the copy and its address.
-DEVICE void cp_async_or_zeros_if(bool condition, uint32_t destination, const void* base,
-                                 uint32_t offset, bool zeros) {
+// The same for 16 bytes at an offset from `base`. Only lanes with `condition` copy. It is a
+// predicate, since the compiler would make a branch around the copy and its address.
+DEVICE void cp_async_or_zeros(uint32_t destination, const void* base, uint32_t offset, bool zeros,
+                              bool condition = true) {
   asm volatile(
       "{\n.reg .pred p, zeros;\n.reg .u64 source;\n"
       "setp.ne.u32 p, %3, 0;\nsetp.ne.u32 zeros, %4, 0;\n"

@@ -76,14 +76,13 @@ class WeightLoader {
     const uint32_t lane = lane_index(), destination = stage + lane * 16 + offset_of(strip);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int which = Config::kGated ? half : 0,
-                sector = Config::kGated ? strip : strip * 2 + half;
-      cp_async_or_zeros_if(true, destination + half * Config::kSectorCodeBytes, codes_[which],
-                           code_offsets_[sector],
-                           is_past_k<Config>(lane % kPieces * kPieceK, k_left));
+      const int which = Config::kGated ? half : 0;
+      const int sector = Config::kGated ? strip : strip * 2 + half;
+      cp_async_or_zeros(destination + half * Config::kSectorCodeBytes, codes_[which],
+                        code_offsets_[sector], is_past_k<Config>(lane % kPieces * kPieceK, k_left));
     }
-    cp_async_or_zeros_if(lane < 8, destination + Config::kStripScalesAt, scales_,
-                         scale_offsets_[strip], is_past_k<Config>(lane / 4 * kAtomK, k_left));
+    cp_async_or_zeros(destination + Config::kStripScalesAt, scales_, scale_offsets_[strip],
+                      is_past_k<Config>(lane / 4 * kAtomK, k_left), lane < 8);
   }
 
   DEVICE void advance(uint32_t blocks) {
@@ -135,13 +134,11 @@ class TokenLoader {
   DEVICE void copy(uint32_t stage, int k_left) const {
     const uint32_t chunk = lane_index() % 16;
     const uint32_t destination = stage + offset_of(lane_index() / 16, chunk);
-    const bool past = is_past_k<Config>(chunk * 8, k_left);
-    const int tokens = past ? 0 : tokens_left_;
+    const int tokens = is_past_k<Config>(chunk * 8, k_left) ? 0 : tokens_left_;
 #pragma unroll
     for (int token = 0; token < Config::kBlockM; token += 2) {
-      cp_async_or_zeros_if(!(AB & 1) || token < tokens_left_,
-                           destination + token * Config::kTokenBytes, values_ + token * row_bytes_,
-                           lane_offset_, AB & 1 ? past : token >= tokens);
+      cp_async_or_zeros(destination + token * Config::kTokenBytes, values_ + token * row_bytes_,
+                        lane_offset_, token >= tokens);
     }
   }
 
@@ -171,13 +168,13 @@ class TokenLoader {
 template <typename Config>
 class PackedTokenLoader {
  public:
-  DEVICE PackedTokenLoader(const Record& record, const Tile& tile, uint32_t block) {
+  DEVICE PackedTokenLoader(const Record& record, const Tile& tile, uint32_t block)
+      : tokens_left_(tile.token_end - tile.first_token - lane_index() / kPieces) {
     const Group& group = record.group;
     const uint32_t piece = block * kPieces + lane_index() % kPieces;
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
-      const int token =
-          min(tile.first_token + panel * kPanelTokens + lane_index() / kPieces, tile.token_end - 1);
+      const int token = tile.first_token + panel * kPanelTokens + lane_index() / kPieces;
       const int64_t row = int64_t{tile.batch} * record.a_matrix_rows + token;
       codes_[panel] = group.a.data + row * (uint32_t(group.k) / 2) + piece * kPieceBytes;
       scales_[panel] = atoms_of_row(group.a.scales, group.m, group.k, tile.batch, token) +
@@ -186,9 +183,10 @@ class PackedTokenLoader {
   }
 
   DEVICE void copy(uint32_t stage, int k_left) const {
-    const bool zeros = is_past_k<Config>(lane_index() % kPieces * kPieceK, k_left);
+    const bool is_past = is_past_k<Config>(lane_index() % kPieces * kPieceK, k_left);
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
+      const bool zeros = is_past || panel * kPanelTokens >= tokens_left_;
       const uint32_t first = stage + panel * Config::kPanelBytes;
       cp_async_or_zeros<16>(first + lane_index() * 16, codes_[panel], zeros);
       cp_async_or_zeros<4>(first + Config::kPanelScalesAt + lane_index() * 4, scales_[panel],
@@ -218,6 +216,7 @@ class PackedTokenLoader {
   }
 
  private:
+  const int tokens_left_;
   GlobalAddress codes_[Config::kPanels], scales_[Config::kPanels];
 };
 

@@ -55,14 +55,13 @@ class MainLoop {
       Piece tokens[Config::kPanels];
 #pragma unroll
       for (int strip = 0; strip < Config::kStrips; ++strip) {
-        cp_async_wait<Config::kStages * Config::kStrips - 1>();
-        __syncwarp();
+        take_over_in_warp<Config::kStages * Config::kStrips - 1>();
         const Strip weights = weights_.read(stage, strip);
 #pragma unroll
         for (int panel = 0; panel < Config::kPanels; ++panel) {
           if (strip == 0) tokens_.read(tokens[panel], stage, panel);
         }
-        __syncwarp();
+        hand_back_in_warp();
         copy(stage, strip);
         multiply(acc[strip], weights, tokens, inside);
       }
@@ -71,8 +70,7 @@ class MainLoop {
         if (stage == ring_ + Config::kStages * Config::kStageBytes) stage = ring_;
       }
     }
-    cp_async_wait<0>();
-    __syncwarp();
+    take_over_in_warp<0>();
   }
 
  private:

@@ -69,15 +69,17 @@ class Output {
     }
   }
 
-  // In smem, the scales and the other CTA's sums come before the warps' rings.
-  static constexpr int kPitch = (Config::kWeightRows + 4) * 4;  // Padded to spread the banks.
+ private:
+  // In smem: the channels, the tokens' scales, the barrier, the warps' rings, and last the inbox
+  // for the other CTA's sums.
   static constexpr int kChannelsAt = 0, kTokenScalesAt = Config::kWeightRows * 8;
   static constexpr int kBarrierAt = kTokenScalesAt + Config::kBlockM * 4;
   static constexpr int kRingsAt = round_up(kBarrierAt + kBarrierBytes, 128);
   static_assert(kRingsAt == Config::kHeaderBytes);
+  // The bytes of one token's sums, padded to spread a warp's stores over the banks.
+  static constexpr int kPitch = (Config::kWeightRows + 4) * 4;
   static_assert(Config::kBlockM * kPitch <= Config::kWarpBytes);
 
- private:
   using Finish = Epilogue<Config>;
   using Sums = float[Config::kMatrices][4];
 
