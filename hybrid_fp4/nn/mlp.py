@@ -106,15 +106,20 @@ class GatedMLP(GuardedModule):
         x = as_autocast_asks(x)
         if gate.sum_gradient is not None:
             x = gate.sum_gradient(x)
-        a = operand(x, gate.activations, gate, up)
+        # A layer learns from `current_weight` that a graph holds it, so that precedes its scales.
         up_weight, biases = up.current_weight(), (gate.bias, up.bias)
+        a = operand(x, gate.activations, gate, up)
         allow_fp8 = gate.allow_fp8 and up.allow_fp8
         if isinstance(a, NVFP4Tensor) and _takes_nvfp4(down):
-            scale = down.scales_in_use()
+            down_weight, scale = down.current_weight(), down.scales_in_use()
             if scale is not None and _is_eager_inference(x, a, weight, up_weight, *biases, scale):
                 options = Options(self.activation, x.dtype, allow_fp8)
                 call = Call(options, a, weight, None, biases[0], None, up_weight, biases[1])
-                return like_input(_through(down, eager.gemm_to_nvfp4(call, [scale]), x.dtype), x)
+                a = eager.gemm_to_nvfp4(call, [scale])
+                y = gemm(
+                    a, down_weight, bias=down.bias, out_dtype=x.dtype, allow_fp8=down.allow_fp8
+                )
+                return like_input(y, x)
         hidden = dual_gemm(
             a,
             weight,
@@ -141,7 +146,7 @@ def _is_plain(layer: torch.nn.Module) -> bool:
 
 
 def _takes_nvfp4(down: Any) -> bool:
-    """Whether `_through` does all that a call of the layer would, after quantizing its input."""
+    """Whether a call of the layer would only quantize its input and run `gemm`."""
     return type(down) is Linear and down.activations == "fp4" and not has_hooks(down)
 
 
@@ -150,7 +155,3 @@ def _is_eager_inference(*inputs: Any) -> bool:
         return False
     tracked = (getattr(value, "requires_grad", False) for value in inputs)
     return not (torch.is_grad_enabled() and any(tracked))
-
-
-def _through(down: Linear, a: NVFP4Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return gemm(a, down.current_weight(), bias=down.bias, out_dtype=dtype, allow_fp8=down.allow_fp8)

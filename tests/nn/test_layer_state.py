@@ -371,6 +371,16 @@ def test_a_load_that_a_graph_could_not_follow_is_refused(device, kind, capture):
     assert torch.equal(layer(*inputs), other(*inputs))
 
 
+@pytest.mark.parametrize("name", ["gate_proj", "up_proj", "down_proj"])
+def test_one_capture_of_an_mlp_guards_the_input_scale_of_each_part(name, monkeypatch):
+    layer = random_mlp("fp4", "cpu", input_scale=0.002)
+    with monkeypatch.context() as patch:
+        patch.setattr("hybrid_fp4.nn.projection.is_captured", lambda tensor: True)
+        layer(torch.randn(7, HIDDEN).bfloat16())
+    with pytest.warns(UserWarning, match="captured again"):
+        getattr(layer, name).input_scale.fill_(0)
+
+
 def test_a_write_that_a_graph_could_not_follow_warns(device, capture):
     layer, other, inputs = pair("linear", device)
     capture(lambda: layer(*inputs))
