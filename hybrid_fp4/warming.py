@@ -121,6 +121,11 @@ def _problems_of(
         else:
             layer.forward(x)
             problems = [problem for problem, _ in noted]
+            # No GEMM quantizes its output in a call that is compiled, or needs a gradient.
+            problems += [problem.unquantized() for problem in problems if problem.quantizes_out]
+            if any(problem.a_format == "fp4" and not problem.a_row_scales for problem in problems):
+                # A compiled call passes one global scale, which takes another quantizer binary.
+                helper_kernels.quantize(as_autocast_asks(x), x.new_ones((), dtype=torch.float32))
     return [(problem, x.device) for problem in problems if all(problem.shapes[0])]
 
 

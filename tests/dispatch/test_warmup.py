@@ -99,6 +99,23 @@ def test_every_call_finds_its_kernel_compiled_and_no_other_is(pretend, monkeypat
     assert {problem.a_gathered for problem in gates} == {False, True}
 
 
+def test_a_calibrated_mlp_is_also_ready_for_compiled_and_training_calls(pretend, monkeypatch):
+    parts = (fp4.nn.Linear(weight(256, 256), input_scale=0.01, activations="fp4") for _ in range(3))
+    mlp, (target, built) = fp4.nn.GatedMLP(*parts), pretend("sm_100")
+    monkeypatch.setattr(precompile, "_check", lambda *_: set())
+    scales, quantize = [], helper_kernels.quantize
+    monkeypatch.setattr(helper_kernels, "quantize", lambda *a: scales.append(a[1]) or quantize(*a))
+    fp4.warmup(mlp, 4, dtype=torch.bfloat16)
+    assert [scale.shape for scale in scales] == [()]
+    with runners.noting_problems() as problems:
+        for needs_gradient in (False, True):
+            mlp(torch.randn(4, 256).bfloat16().requires_grad_(needs_gradient))
+    assert {problem.quantizes_out for problem, _ in problems if problem.dual} == {False, True}
+    for problem, _ in problems:
+        kernel = plan.choose(problem.unquantized(), target, "auto").kernel
+        assert (kernel, problem.with_m(1)) in built
+
+
 def test_the_gemvs_are_loaded_for_each_number_of_tokens_that_takes_them(pretend, monkeypatch):
     layers, loaded = some_layers(), []
     pretend("sm_90")
