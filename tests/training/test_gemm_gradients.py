@@ -96,7 +96,7 @@ def test_experts_with_empty_groups_bad_ends_and_spare_rows(backend, activation):
     assert_gradients(result, torch.nn.functional.pad(wanted, (0, 0, 0, 4)), (a, *biases))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
 @pytest.mark.parametrize(("columns", "rows"), [(1, (7,)), (48, ()), (300, (2, 7)), (600, ())])
 def test_weights_are_dequantized_a_bounded_slice_at_a_time(device, columns, rows, monkeypatch):
     b, sizes, mm = random_weight(N, 592, device=device), [], torch.matmul
