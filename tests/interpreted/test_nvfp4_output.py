@@ -2,11 +2,13 @@
 
 import pytest
 
+from hybrid_fp4.core.checking.cases import experts, gathered_and_copied
 from hybrid_fp4.core.reference import quantizer
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.nvfp4_output import checking
+from tests.ptxsim import LATE, Device, Rule
 from tests.support.gemm_checks import assert_right
 from tests.support.helpers import assert_same_values
 from tests.support.interpreter import device_for, run
@@ -39,9 +41,25 @@ def test_the_output_has_the_quantizers_bits(kernel, case, target):
     (group,) = case.operands()
     run(device_for(kernel), kernel, case.problem.unquantized(), target, [group])
     assert_right(case.problem, [group])
-    operands, device = checking.operands_after(group), device_for(kernel)
+    assert_quantizers_bits(device_for(kernel), kernel, case.problem, target, group)
+
+
+def test_a_gathering_kernel_whose_ctas_take_several_tiles():
+    target = ARCHITECTURES["sm_90"]._replace(sms=2)
+    kernel = registry.kernels_by_name(target)["wgmma_64x128"]
+    case = experts(100, 80, 256, (0, 3, 3, 90), gate="silu", a_picks=8)
+    group, _ = gathered_and_copied(case)
+    run(device_for(kernel), kernel, case.problem, target, [group])
+    # The interpreter retires a warp's loads in order. Those from the staging buffer, which TMA
+    # never writes, get no fence, and so hide that the next tile's wgmmas have used the later ones.
+    device = Device(LATE, [Rule.UNINITIALIZED, Rule.UNFENCED_REFILL])
+    assert_quantizers_bits(device, kernel, case.problem._replace(quantizes_out=True), target, group)
+
+
+def assert_quantizers_bits(device, kernel, problem, target, group):
+    operands = checking.operands_after(group)
     device.map("input scales", *operands.input_scales)
     for index, part in enumerate(tensors_of(operands.result)):
         device.map(f"result {index}", part, initialized=False)
-    run(device, kernel, case.problem, target, [group], words_of=[operands])
+    run(device, kernel, problem, target, [group], words_of=[operands])
     assert_same_values(operands.result, quantizer.quantize_shared(group.out, operands.input_scales))
