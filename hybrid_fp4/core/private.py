@@ -92,7 +92,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def ignored_by_ddp(module: torch.nn.Module, names: Iterable[str]) -> Iterator[set[str]]:
-    """A DDP that is built within it leaves these tensors alone. Gives those it did already."""
+    """A DDP that is built within it ignores these tensors. Yields the names ignored before."""
     key, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
     listed, own = set(getattr(module, key, ())), attributes.get(key)
     attributes[key] = [*listed, *names]

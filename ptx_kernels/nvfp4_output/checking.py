@@ -24,7 +24,7 @@ _MOST_ROUNDING = 0.2
 
 
 def cases_for(kernel: Kernel, target: Target) -> list[Case]:
-    """Their problems have `quantizes_out`."""
+    """The cases in which this kernel can write NVFP4, with `quantizes_out` set."""
     if not isinstance(kernel, PtxKernel):
         return []
     options: dict[str, Any] = {"allow_fp8": kernel.rounds_to_fp8, "quantizes_out": True}
@@ -45,8 +45,8 @@ def operands_after(finished: Operands) -> QuantizingOperands:
 
 
 def find_fault(kernel: Kernel, target: Target, device: torch.device) -> str | None:
-    """Equal bits are not required here. A compiler that fused one multiply and add otherwise in the
-    two binaries would then fail a sound kernel."""
+    """Allows for rounding, and does not ask for equal bits. The compiler may fuse a multiply and an
+    add in only one of the two binaries, which must not fail a sound kernel."""
     for case in cases_for(kernel, target):
         assert isinstance(kernel, PtxKernel)
         (group,) = case.operands(device)

@@ -38,7 +38,7 @@ def fits_nvfp4_output(problem: Problem) -> bool:
 
 
 def nvfp4_members(problem: Problem) -> dict[str, Struct]:
-    """What ends a kernel's record."""
+    """The member that ends a kernel's record, if the kernel quantizes its output."""
     if not problem.quantizes_out:
         return {}
     input_scales = Struct(Words(_FIRST_WORD + len(_MEMBERS), INPUT_SCALES))

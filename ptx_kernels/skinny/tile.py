@@ -33,7 +33,7 @@ class TileConfig(NamedTuple):
 
     @property
     def stages(self) -> int:
-        """Wider tiles have enough bytes in flight with one."""
+        """Past three strips, one stage keeps enough bytes in flight."""
         return 2 if self.strips <= 3 else 1
 
     def registers(self, problem: Problem) -> int:

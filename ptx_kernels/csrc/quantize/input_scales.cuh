@@ -11,7 +11,7 @@ struct InputScales {
   const float* values[2];
   int64_t counts[2];
 
-  // Brings those of the first 256 experts into L2.
+  // Brings the first 256 scales of each projection into L2.
   DEVICE void prefetch() const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {

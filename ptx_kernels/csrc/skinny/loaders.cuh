@@ -9,7 +9,8 @@
 
 namespace skinny {
 
-// Otherwise the compiler would sink the arithmetic to the first use, after griddepcontrol.wait.
+// Makes the compiler finish an address here. It would otherwise put the arithmetic off until the
+// first use, which comes after griddepcontrol.wait.
 DEVICE void compute_here(const uint8_t*& address) { asm volatile("" : "+l"(address)); }
 
 // A lane's piece of one row of each sector, and its two scales.
@@ -35,8 +36,8 @@ class WeightLoader {
     scales_ = atoms_of_row(scales, group.n, group.k, tile.matrix, first_row) + atom * kAtomBytes +
               lane % 2 * 16 + !Config::kGated * half * kSectorBytes;
 
-    // Lane s finds sector s for the whole warp. Rows past N repeat the last, and their results are
-    // dropped.
+    // Lane s works out the offsets of sector s, and shuffles pass them to the other lanes. Rows
+    // past N repeat the last, and their results are dropped.
     const uint32_t position = tile.first_column - first_row + lane * kSectorRows;
     const uint32_t last_row = min(group.n - 1 - first_row, 2 * kAtomRows - 1);
     const uint32_t sector_codes = row_at(position) * row_bytes;
