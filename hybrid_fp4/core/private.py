@@ -90,6 +90,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for all modules at once."""
+    modules = torch.nn.modules.module
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
 @contextlib.contextmanager
 def ignored_by_ddp(module: torch.nn.Module, names: Iterable[str]) -> Iterator[set[str]]:
     """A DDP that is built within it ignores these tensors. Yields the names ignored before."""

@@ -11,7 +11,7 @@ from hybrid_fp4.api.gemm import dual_gemm, gemm
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.epilogue import Activation
 from hybrid_fp4.core.errors import require_bool
-from hybrid_fp4.core.private import has_hooks
+from hybrid_fp4.core.private import has_global_hooks, has_hooks
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.nn.attributes import GuardedModule
 from hybrid_fp4.nn.inputs import as_autocast_asks, check_input, like_input, operand
@@ -147,7 +147,8 @@ def _is_plain(layer: torch.nn.Module) -> bool:
 
 def _takes_nvfp4(down: Any) -> bool:
     """Whether a call of the layer would only quantize its input and run `gemm`."""
-    return type(down) is Linear and down.activations == "fp4" and not has_hooks(down)
+    is_w4a4 = type(down) is Linear and down.activations == "fp4"
+    return is_w4a4 and not has_hooks(down) and not has_global_hooks()
 
 
 def _is_eager_inference(*inputs: Any) -> bool:

@@ -64,6 +64,13 @@ def test_an_mlp_gives_the_bits_of_separate_calls(device, shape, dtype):
     assert seen == [dtype]
 
 
+def test_a_hook_on_all_modules_sees_the_down_projection():
+    layer, seen = mlp("cpu", 64, 96), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda own, *_: seen.append(own)):
+        layer(torch.randn(3, 64))
+    assert seen == [layer.down_proj, layer]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["mlp", "experts"])
 def test_a_layer_launches_one_quantizer_and_a_graph_follows_its_scale(kind, monkeypatch):
