@@ -13,6 +13,7 @@ from hybrid_fp4.ptx_kernels.skinny import launches, time_model
 from hybrid_fp4.ptx_kernels.skinny.tile import TileConfig
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 32
+_MOST_SPLIT = 1 << 24  # Tokens.
 _EVEN_SHARE = 5 / 6
 _SHORTEST_EXPERTS_K = 2048
 
@@ -38,6 +39,8 @@ class SkinnyKernel(PtxKernel):
             return "the skinny kernels do not gather tokens"
         if problem.form == "experts" and self.tile.weight_rows in (80, 112):
             return "the tile pays only where the host knows how many tiles there are"
+        if self.split > 1 and problem.batches * sum(m for m, _, _ in problem.shapes) > _MOST_SPLIT:
+            return "a split of K would need more CTAs than a grid holds"
         return unaligned_rows(problem) or oversized_cluster(self.cluster, target)
 
     def estimate(self, problem: Problem, target: Target) -> float:

@@ -39,7 +39,7 @@ class TileConfig(NamedTuple):
     def registers(self, problem: Problem) -> int:
         """The limit, which leaves room for four, three or two warps on each scheduler."""
         needed = self.panels * (16 + 4 * self.strips) + 3 * self.strips
-        needed += 8 * (problem.form == "list")
+        needed += 8 * (problem.form == "list") + 4 * self.panels * (problem.a_format == "fp4")
         return 128 if needed <= 64 else 168 if needed <= 104 else 255
 
     def schedule(self, problem: Problem) -> Schedule:

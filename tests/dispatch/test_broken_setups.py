@@ -68,7 +68,7 @@ def test_an_old_driver(advice, no_triton, monkeypatch, nvrtc, has, words):
     assert words in advice(ARCHITECTURES["sm_90"])[0]
 
 
-@pytest.mark.parametrize(("tokens", "family"), [(24, "direct"), (256, "decode"), (4096, "sliced")])
+@pytest.mark.parametrize(("tokens", "family"), [(24, "skinny"), (256, "decode"), (4096, "sliced")])
 def test_what_stands_in_for_wgmma(tokens, family):
     problem = parse_shape(f"{tokens}x4096x14336", "bf16")
     names = [choice.kernel.name for choice in plan.choices(problem, ARCHITECTURES["sm_90"], "auto")]

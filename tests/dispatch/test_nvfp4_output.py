@@ -12,6 +12,7 @@ from hybrid_fp4.ptx_kernels.base import PtxKernel
 from hybrid_fp4.ptx_kernels.nvfp4_output import checking
 from hybrid_fp4.ptx_kernels.tcgen05.kernel import Tcgen05Kernel
 from hybrid_fp4.ptx_kernels.wgmma.kernel import WgmmaKernel
+from tests.support.busy import changed_results
 from tests.support.helpers import assert_same_values, captured
 
 _HERE = target_of(default_device())
@@ -88,6 +89,8 @@ def test_a_layer_launches_one_quantizer_and_a_graph_follows_its_scale(kind, monk
     )
     before = layer(*inputs)
     assert len(calls) == 1
+    out = torch.empty_like(before)
+    assert changed_results(lambda: out.copy_(layer(*inputs)), [out], calls=200) == 0
     graph, replayed = captured(lambda: layer(*inputs))
     layer.down_proj.input_scale.fill_(0.003)
     graph.replay()

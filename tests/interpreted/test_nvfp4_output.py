@@ -8,7 +8,6 @@ from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.core.tensor import tensors_of
 from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.nvfp4_output import checking
-from tests.ptxsim import LATE, Device, Rule
 from tests.support.gemm_checks import assert_right
 from tests.support.helpers import assert_same_values
 from tests.support.interpreter import device_for, run
@@ -50,9 +49,7 @@ def test_a_gathering_kernel_whose_ctas_take_several_tiles():
     case = experts(100, 80, 256, (0, 3, 3, 90), gate="silu", a_picks=8)
     group, _ = gathered_and_copied(case)
     run(device_for(kernel), kernel, case.problem, target, [group])
-    # The interpreter retires a warp's loads in order. Those from the staging buffer, which TMA
-    # never writes, get no fence, and so hide that the next tile's wgmmas have used the later ones.
-    device = Device(LATE, [Rule.UNINITIALIZED, Rule.UNFENCED_REFILL])
+    device = device_for(kernel)
     assert_quantizers_bits(device, kernel, case.problem._replace(quantizes_out=True), target, group)
 
 

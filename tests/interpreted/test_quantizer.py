@@ -65,6 +65,12 @@ def test_with_the_largest_of_the_input_scales(arch, counts, largest_at):
     assert_same_bits(result, quantizer.quantize(x, torch.tensor(0.0123)))
 
 
+def test_a_negative_input_scale_gives_nan():
+    x, scale, target = torch.ones(2, 16).half(), torch.tensor(-0.5), ARCHITECTURES["sm_80"]
+    program = describe("fp16", x.shape, "shared", target)
+    assert run(program, target, x, uninitialized(x, None), None, [scale]).dequantize().isnan().all()
+
+
 def assert_gives_the_references_bits(target, x, scale, per_row):
     arguments = FLOAT_NAMES[x.dtype], x.shape, "dynamic" if scale is None else "given", target
     program = describe_rows(*arguments) if per_row else describe(*arguments)

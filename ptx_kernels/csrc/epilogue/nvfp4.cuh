@@ -29,7 +29,7 @@ class Nvfp4Writer {
 
   // The 16 values of a token from `column` on.
   DEVICE void store(const Vector (&values)[kBlockVectors], int token, uint32_t column) const {
-    const Quantized block = quantize_block(values, global_scale_);
+    const Quantized block = quantize_block(values, OnlyInRegisters{values}, global_scale_);
     const uint32_t row_blocks = uint32_t(group_.n) / kBlockValues, index = column / kBlockValues;
     output_.codes[int64_t{token} * row_blocks + index] = block.codes;
     const int64_t atoms = int64_t{token / kAtomRows} * ceil_div(group_.n, kAtomK) + column / kAtomK;

@@ -45,7 +45,7 @@ class TokenStager {
     for (uint32_t block = first_; block < end; block += stride()) {
       if (block != first_) load(held_, address_of(block));
       uint32_t pairs[2][4] = {};
-      if (block < blocks()) convert(pairs);
+      if (block < blocks()) convert(pairs, block);
       const uint32_t at = destination + block / 8 * kTokenBlockBytes +
                           block % 2 * 2 * kTokenWordBytes + block % 8 / 2 * 16;
       st_shared_v4(at, pairs[0]);
@@ -87,9 +87,9 @@ class TokenStager {
     return largest_in_warp(of_warp[first_warp_ + min(lane_index(), params_.k_warps - 1)]);
   }
 
-  DEVICE void convert(uint32_t (&pairs)[2][4]) const {
+  DEVICE void convert(uint32_t (&pairs)[2][4], uint32_t block) const {
     if constexpr (Config::kAFormat == Format::fp4) {
-      const Quantized quantized = quantize_block(held_, scale_);
+      const Quantized quantized = quantize_block(held_, row_ + block * kBytes, scale_);
       const uint32_t scale = dequantize_scales<Format::fp16>(quantized.scale * 0x101);
       dequantize_word<Format::fp16>(pairs[0], quantized.codes.x, scale);
       dequantize_word<Format::fp16>(pairs[1], quantized.codes.y, scale);

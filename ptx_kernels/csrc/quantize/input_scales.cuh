@@ -20,11 +20,12 @@ struct InputScales {
     }
   }
 
-  // All lanes call this. No scale is negative, so their bits order as integers do.
+  // All lanes call this. The bits of positive scales order as integers do. If all are negative,
+  // so is the result, which the quantizer turns into NaN.
   template <bool kFromL2 = false>
   DEVICE float largest() const {
     constexpr int kLoadsInFlight = 4;
-    int largest = 0;
+    int largest = __float_as_int(-0.0f);
     const int count = max(int(counts[0]), int(counts[1]));
 #pragma unroll 1
     for (int first = lane_index(); first < count; first += kLoadsInFlight * kWarpSize) {
@@ -32,7 +33,7 @@ struct InputScales {
       for (int load = 0; load < 2 * kLoadsInFlight; ++load) {
         const int at = first + load / 2 * kWarpSize;
         const float scale =
-            at < int(counts[load % 2]) ? load_value<kFromL2>(values[load % 2] + at) : 0.0f;
+            at < int(counts[load % 2]) ? load_value<kFromL2>(values[load % 2] + at) : -0.0f;
         largest = max(largest, __float_as_int(scale));
       }
     }

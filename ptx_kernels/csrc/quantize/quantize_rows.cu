@@ -88,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1)
       const uint32_t column = column_of(chunk, held);
       uint32_t scale = 0;
       if (column < row_blocks) {
-        const Quantized block = quantize_block(vectors[held], global_scale);
+        const Quantized block =
+            quantize_block(vectors[held], x + column * kBlockVectors, global_scale);
         params.data[first_block + column] = block.codes;
         scale = block.scale;
       }

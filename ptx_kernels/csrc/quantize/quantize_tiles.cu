@@ -80,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(kTileBlocks* kTileRuns, 1)
 #pragma unroll
   for (int row = 0; row < kRunRows; ++row) {
     if (!is_inside(row)) continue;
-    const Quantized block = quantize_block(vectors[row], global_scale);
+    const uint4* source = params.x + (first_block + row * step) * kBlockVectors;
+    const Quantized block = quantize_block(vectors[row], source, global_scale);
     destinations[row].store(block.codes);
     scales |= block.scale << row * 8;
   }

@@ -49,21 +49,38 @@ DEVICE uint2 encode_quickly(const Vector* vectors, float step) {
   return {words[0] - kEightBiases, words[1] - kEightBiases};
 }
 
-// The rare path, for any step. To keep its code short, the loop is not unrolled. So it takes the
-// last word in each turn and moves the others up, since registers cannot be indexed.
-DEVICE uint2 encode_slowly(const Vector* vectors, float step) {
+// Appends the code of a value, for any step. It is the rare path, so its loops are not unrolled.
+DEVICE void append_code(uint64_t& codes, float value, float step) {
+  const float ratio = fmaxf(__fdiv_rn(fabsf(value), step), 0.0f);
+  codes = codes << 4 | (value < 0.0f) << 3 | biased_code(ratio) - kWholeBits;
+}
+
+// A block that lies in memory is read again, which frees its registers.
+DEVICE uint2 encode_slowly(const void* block, float step) {
+  uint64_t codes = 0;
+#pragma unroll 1
+  for (int index = kBlockValues - 1; index >= 0; --index) {
+    append_code(codes, load_float(block, index, kFormat), step);
+  }
+  return {uint32_t(codes), uint32_t(codes >> 32)};
+}
+
+struct OnlyInRegisters {
+  const Vector* vectors;
+};
+
+// Registers cannot be indexed, so each turn takes the last word and moves the others up.
+DEVICE uint2 encode_slowly(OnlyInRegisters block, float step) {
   constexpr int kWords = kBlockVectors * 4, kWordValues = kBlockValues / kWords;
   Vector held[kBlockVectors];
 #pragma unroll
-  for (int at = 0; at < kWords; ++at) held[at / 4][at % 4] = vectors[at / 4][at % 4];
+  for (int at = 0; at < kWords; ++at) held[at / 4][at % 4] = block.vectors[at / 4][at % 4];
   uint64_t codes = 0;
 #pragma unroll 1
   for (int turn = 0; turn < kWords; ++turn) {
 #pragma unroll
     for (int index = kBlockValues - 1; index >= kBlockValues - kWordValues; --index) {
-      const float value = value_at<kFormat>(held, index);
-      const float ratio = fmaxf(__fdiv_rn(fabsf(value), step), 0.0f);
-      codes = codes << 4 | (value < 0.0f) << 3 | biased_code(ratio) - kWholeBits;
+      append_code(codes, value_at<kFormat>(held, index), step);
     }
 #pragma unroll
     for (int at = kWords - 1; at > 0; --at) held[at / 4][at % 4] = held[(at - 1) / 4][(at - 1) % 4];
@@ -76,7 +93,10 @@ struct Quantized {
   uint32_t scale;
 };
 
-DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], float global_scale) {
+// `source` is the address that `vectors` were loaded from, or `OnlyInRegisters`.
+template <typename Source>
+DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], Source source,
+                                float global_scale) {
   const float amax = largest_magnitude(vectors);
   float wanted = __fdiv_rn(amax, __fmul_rn(global_scale, kLargestCode));
   if (wanted == 0.0f || amax == 0.0f) wanted = 1.0f;
@@ -96,6 +116,6 @@ DEVICE Quantized quantize_block(const Vector (&vectors)[kBlockVectors], float gl
   // The host cannot check a scale on the GPU. A negative one gives NaN, where zeros would go
   // unseen.
   const bool is_nan = !usable || global_scale < 0.0f;
-  return {encode_slowly(vectors, is_nan ? __uint_as_float(0x7FFFFFFF) : step),
+  return {encode_slowly(source, is_nan ? __uint_as_float(0x7FFFFFFF) : step),
           is_nan ? kNanScale : scale};
 }

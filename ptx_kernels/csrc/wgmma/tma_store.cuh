@@ -65,6 +65,9 @@ DEVICE void store_by_tma(const typename Config::Accumulators& acc, const Work& w
       quantize_staged<Config, kColumns>(record, staging, token,
                                         min(work.token_end - token, kTokens),
                                         work.first_column + warpgroup * kColumns);
+      // A stage is handed back with no fence, which holds only if no other load is outstanding.
+      __syncwarp();
+      finish_smem_accesses();
     } else if (issues) {
       if constexpr (Config::Table::kInGlobalMemory) fence_proxy_tensormap_acquire(record.out_map());
       const int token = work.first_token + first * kPanelTokens;
