@@ -19,8 +19,10 @@ class Output {
   // Every thread calls this at the start.
   DEVICE void prepare() const {
     if (cta_.count == 1) return;
+    if (threadIdx.x == 0) mbarrier_init_array<1>(smem_ + kBarrierAt, 1);
+    // mbarrier.init runs on the uniform datapath, so racecheck takes it for the whole warp's write.
+    __syncwarp();
     if (threadIdx.x == 0) {
-      mbarrier_init_array<1>(smem_ + kBarrierAt, 1);
       mbarrier_arrive_expect_tx(smem_ + kBarrierAt, tokens() * Config::kWeightRows * 4);
     }
     __syncwarp();
