@@ -94,6 +94,7 @@ def fp8_kernels_first(monkeypatch):
 
     monkeypatch.setattr(runners, "choices", choices)
     monkeypatch.setattr(precompile, "choices", choices)
+    monkeypatch.setattr(runners, "moe_gemv_for", lambda *_: None)  # The GEMVs never round.
     runners.forget()
     yield
     runners.forget()
