@@ -56,7 +56,7 @@ def deployed(folder, **options):
     assert len(replays) >= max(LENGTHS) - 1
 
 
-def write_and_read(engine):
+def write_and_read(engine, prompt_tokens=1):
     """The model samples texts of its own. They come back as prompts, too long for any graph.
 
     An answer is a prompt, the new tokens, and the log-probabilities of the likeliest at each step.
@@ -78,7 +78,8 @@ def write_and_read(engine):
     def as_numbers(step):
         return {token: entry.logprob for token, entry in step.items()}
 
-    written = answer([[500 + index] for index in range(len(LENGTHS))], LENGTHS)
+    firsts = range(500, 500 + len(LENGTHS))
+    written = answer([list(range(first, first + prompt_tokens)) for first in firsts], LENGTHS)
     return written, answer([prompt + new for prompt, new, _ in written], [2] * len(LENGTHS))
 
 
@@ -120,7 +121,9 @@ def test_a_trained_model(monkeypatch, request):
         pytest.skip("needs --checkpoint")
     # fp16 rounds eight times as finely as bf16. Triton's attention takes any size of head.
     with deployed(folder, dtype="float16", attention_backend="TRITON_ATTN") as engine:
-        passes = write_and_read(engine)
+        # A trained model's second token may half become an attention sink. Rounding to fp16 alone
+        # then moves that step by up to 0.9 in SmolLM2, so the prompts reach past it.
+        passes = write_and_read(engine, prompt_tokens=4)
     assert_follows_load_model(monkeypatch, folder, torch.float16, passes, 0.025, 0.3)
 
 
