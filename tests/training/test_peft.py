@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.hf import private
@@ -199,7 +200,10 @@ def test_a_module_to_save_starts_from_the_nvfp4_values_and_stays_after_a_merge(t
     assert relative_error(logits(peft.get_peft_model(llama(), config)), logits(base)) < 0.005
     model = trained(llama(), config)
     model.save_pretrained(tmp_path)
-    base.load_adapter(tmp_path)
+    if Version(transformers.__version__) >= Version("5.27"):
+        base.load_adapter(tmp_path)
+    else:  # In 5.17, `load_adapter` leaves such a module unloaded, in a float model too.
+        base = peft.PeftModel.from_pretrained(base, tmp_path)
     merged = model.merge_and_unload()
     assert f"{MLP}.up_proj" in merged.nvfp4_skipped
     assert relative_error(logits(merged), logits(base)) < 0.01
