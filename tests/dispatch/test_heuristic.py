@@ -29,20 +29,18 @@ def test_one_weight_needs_few_binaries_and_little_scratch_memory(layer, allow_fp
 
 
 @pytest.mark.parametrize(
-    ("shape", "family"),
+    ("shape", "families"),
     [
-        ("grouped_gemm 8x2048x768 E=128", "direct"),
-        ("grouped_dual_gemm 8x768x2048 E=128", "skinny"),
-        ("1x4096x14336", "direct"),
-        ("8x4096x14336", "skinny"),
-        ("1x5120x8192", "skinny"),
+        ("grouped_gemm 8x2048x768 E=128", ["direct", "skinny", "wgmma", "ring"]),
+        ("grouped_dual_gemm 8x768x2048 E=128", ["skinny", "wgmma", "ring", "direct"]),
+        ("1x4096x14336", ["direct", "skinny", "ring", "wgmma"]),
+        ("8x4096x14336", ["skinny", "ring", "wgmma", "direct"]),
+        ("1x5120x8192", ["skinny", "ring", "wgmma", "direct"]),
     ],
 )
-def test_few_tokens_get_a_family_built_for_them_and_the_tuner_tries_the_others(shape, family):
+def test_few_tokens_get_a_family_built_for_them_and_the_tuner_tries_the_others(shape, families):
     kernels = tuner.shortlist(parse_shape(shape, "bf16"), HOPPER, 1, ["ptx"])
-    families = [registry.family_of(kernel).name for kernel in kernels]
-    assert families[0] == family
-    assert {"direct", "skinny", "wgmma"} <= set(families)
+    assert [registry.family_of(kernel).name for kernel in kernels] == families
 
 
 def test_few_experts_get_tiles_with_room_for_a_busier_one():
