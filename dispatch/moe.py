@@ -7,11 +7,10 @@ gathers each pick's token itself, or reads copies that `spread` has written.
 import functools
 from typing import NamedTuple
 
-from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import MoeProblem, Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import heuristic, registry
-from hybrid_fp4.dispatch.plan import choose
+from hybrid_fp4.dispatch.plan import choose, untuned_choice
 
 
 class MoePlan(NamedTuple):
@@ -54,7 +53,7 @@ def should_gather(gathered: Problem, target: Target, backend: str) -> bool:
     if usual.backend != "ptx" or not is_estimated_faster(gathered, target, backend):
         return False
     # A tuning table overrules the estimates, if it has found a family that cannot gather faster.
-    estimated = _without_table(gathered.ungathered(), target, backend)
+    estimated = untuned_choice(gathered.ungathered(), target, backend)
     return usual == estimated or registry.family_of(usual).copy_time is not None
 
 
@@ -70,13 +69,8 @@ def is_estimated_faster(gathered: Problem, target: Target, backend: str) -> bool
     copied = representative.ungathered()
     for family in registry.suited_families("ptx", representative, target):
         if family.copy_time and (best := heuristic.best_of(family, representative, target)):
-            usual = _without_table(copied, target, backend)
+            usual = untuned_choice(copied, target, backend)
             with_copy = usual.estimate(copied, target) + family.copy_time(copied, target)
             if usual.backend == "ptx" and best.microseconds < with_copy:
                 return True
     return False
-
-
-def _without_table(problem: Problem, target: Target, backend: str) -> Kernel:
-    """A card with no name has no table."""
-    return choose(problem, target._replace(name=""), backend).kernel

@@ -86,6 +86,11 @@ def choose(problem: Problem, target: Target, backend: str) -> Choice:
     return next(choices(problem, target, backend))
 
 
+def untuned_choice(problem: Problem, target: Target, backend: str = "auto") -> Kernel:
+    """What the heuristic alone picks. A card with no name has no table."""
+    return choose(problem, target._replace(name=""), backend).kernel
+
+
 def choices(problem: Problem, target: Target, backend: str) -> Iterator[Choice]:
     """The choice, then what `auto` falls back on. There is at least one, or this raises."""
     if problem.a_gathered:
@@ -196,7 +201,7 @@ def _measured(problem: Problem, target: Target, backend: str) -> list[Choice]:
     if own or not problem.allow_fp8:
         return own
     exact = _from_table(timed._replace(allow_fp8=False), target)
-    rounds = exact and choose(problem, target._replace(name=""), backend).kernel.rounds_to_fp8
+    rounds = exact and untuned_choice(problem, target, backend).rounds_to_fp8
     return [] if rounds else exact
 
 
@@ -232,7 +237,7 @@ def _carries_over(winner: Kernel, timed: Problem, problem: Problem, target: Targ
     the number of tiles or waves. Each kernel's estimate is compared only with its own, so the two
     may be of different back ends.
     """
-    rival = choose(problem, target._replace(name=""), "auto").kernel
+    rival = untuned_choice(problem, target)
     if winner.declines(problem, target) or rival.declines(timed, target):
         return False
     own, rivals = (k.estimate(problem, target) / k.estimate(timed, target) for k in (winner, rival))

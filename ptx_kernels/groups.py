@@ -9,6 +9,8 @@ from hybrid_fp4.core.launch_args import ScratchLayout, Word, operand, scratch
 from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS
+from hybrid_fp4.core.schedule import Schedule
+from hybrid_fp4.core.target import RESERVED_SMEM_BYTES, Target
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, Words, layout_of
 
@@ -52,6 +54,14 @@ def atom_rows_spanned(block_n: int) -> int:
     return ceil_div(block_n + ATOM_ROWS - math.gcd(block_n, ATOM_ROWS), ATOM_ROWS)
 
 
+def smem_against_crowding(ctas: int, target: Target) -> int:
+    """With this much smem for each CTA, no SM can take more than its even share of `ctas`.
+
+    They would otherwise crowd onto the SMs that the launch before frees first.
+    """
+    return (target.smem_bytes + RESERVED_SMEM_BYTES) // (ceil_div(ctas, target.sms) + 1)
+
+
 def group_struct(problem: Problem, group: int) -> Struct:
     m, n, k = problem.shapes[group]
     words = _operand_words(group)
@@ -88,6 +98,18 @@ class ProgramBuilder:
 
     def finish(self, *launches: Launch) -> Program:
         return Program((*self._uploads, *launches), self.scratch.size)
+
+
+def single_tile_table(
+    problem: Problem, schedule: Schedule, builder: ProgramBuilder
+) -> tuple[Struct, int]:
+    """The table of `csrc/common/single_tile.cuh`, and the number of tiles."""
+    records, tiles = [], 0
+    for index, (m, _, _) in enumerate(problem.shapes):
+        tiles += schedule.tiles(problem, index)
+        group = group_struct(problem, index)
+        records.append(Struct(group=group, a_matrix_rows=m + problem.a_row_gap, work_end=tiles))
+    return builder.table(records), tiles
 
 
 def _upload_launch(

@@ -9,13 +9,19 @@ from hybrid_fp4.core.operands import Field
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.scale_layout import ATOM_ROWS, COMB_ROWS
 from hybrid_fp4.core.target import Target
-from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, table_capacity
+from hybrid_fp4.ptx_kernels.groups import (
+    ProgramBuilder,
+    group_struct,
+    smem_against_crowding,
+    table_capacity,
+)
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct
 
 _PADDED_K = 128
 _SPAN_VALUES = 1024
-_WARPS = 4
+_WARPS, _MOST_WARPS = 4, 32
+_SCAN_SMEM_BYTES = _MOST_WARPS * 33 * 4  # What the kernel for FP8 declares itself.
 _NO_FP8_SCALES = Struct(tokens=scratch(), weights=scratch())
 
 
@@ -97,11 +103,15 @@ def describe(
         ("PERMUTED", int(prepass.permuted)),
         ("FP8", int(prepass.in_fp8)),
     )
+    # A larger prepass fills every SM anyway.
+    may_crowd = target.capability == 90 and ctas * warps <= _MOST_WARPS * target.sms
+    smem_bytes = smem_against_crowding(ctas, target) - _SCAN_SMEM_BYTES * prepass.in_fp8
     return Launch(
         Source("prepass/prepass.cu", defines),
         blocks=ctas,
         threads=warps * 32,
         params=builder.table(records),
+        smem_bytes=smem_bytes * may_crowd,
         use_pdl=target.has_dependent_launch,
         # An SM must drain to move memory between L1 and smem, which would delay the GEMM.
         smem_carveout=target.most_carveout,

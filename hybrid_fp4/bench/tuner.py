@@ -17,16 +17,11 @@ from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.dispatch import precompile, registry
 from hybrid_fp4.dispatch.compile import build_all
-from hybrid_fp4.dispatch.plan import choose
+from hybrid_fp4.dispatch.plan import untuned_choice
 
 _TIMED_TOGETHER = 16
 _ROUNDS = 3
 _NEAR = 2
-
-
-def untuned_choice(problem: Problem, target: Target) -> Kernel:
-    """A card with no name has no table."""
-    return choose(problem, target._replace(name=""), "auto").kernel
 
 
 def shortlist(

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import describe, require_device, require_tensor
 from hybrid_fp4.core.formats import FLOAT_NAMES
+from hybrid_fp4.core.reference.quantizer import largest_of
 from hybrid_fp4.core.tensor import (
     GlobalScale,
     NVFP4Tensor,
@@ -139,7 +140,7 @@ class Projection(GuardedModule):
     def scale_in_use(self) -> torch.Tensor | None:
         """Returns the scale to quantize inputs with, or None if each row gets a dynamic scale."""
         scale = self.scales_in_use()
-        return scale.amax() if scale is not None and scale.ndim else scale
+        return None if scale is None else largest_of([scale])
 
     def scales_in_use(self) -> torch.Tensor | None:
         """As `scale_in_use`, but with that of each matrix, of which kernels take the largest."""

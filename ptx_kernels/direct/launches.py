@@ -6,19 +6,14 @@ from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import RESERVED_SMEM_BYTES, Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
-from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, group_struct, problem_defines
+from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, problem_defines, single_tile_table
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
-from hybrid_fp4.ptx_kernels.runtime.structs import Struct
 
 
 def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
     builder = ProgramBuilder(problem)
-    records, tiles = [], 0
     schedule = Schedule(tile.block_m, tile.block_n(problem), n_alignment=ATOM_ROWS)
-    for index, (m, _, _) in enumerate(problem.shapes):
-        tiles += schedule.tiles(problem, index)
-        group = group_struct(problem, index)
-        records.append(Struct(group=group, a_matrix_rows=m + problem.a_row_gap, work_end=tiles))
+    table, tiles = single_tile_table(problem, schedule, builder)
     smem_bytes = tile.warps * tile.block_m * (tile.weight_rows + 4) * 4
     defines = problem_defines(problem) | {
         "BLOCK_M": tile.block_m,
@@ -37,7 +32,7 @@ def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
         Source("direct/direct_gemm.cu", tuple(defines.items())),
         blocks=tiles,
         threads=tile.warps * 32,
-        params=builder.table(records),
+        params=table,
         smem_bytes=smem_bytes,
         use_pdl=target.has_dependent_launch,
         smem_carveout=target.carveout_for(needed_bytes),

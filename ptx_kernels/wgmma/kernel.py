@@ -10,7 +10,7 @@ from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_
 from hybrid_fp4.ptx_kernels.nvfp4_output.operands import fits_nvfp4_output
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.wgmma import launches, time_model
-from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
+from hybrid_fp4.ptx_kernels.wgmma.tile import WIDTH_STEP, TileConfig
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,19 @@ class WgmmaKernel(PtxKernel):
             return reason
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason
+        if problem.form != "dense" and self.tile.block_m % WIDTH_STEP and self.tile.uses_wgmma:
+            return "a group's tiles narrow their MMAs instead"
         if problem.a_gathered:
             prepass = self.tile.prepass(problem)
             if prepass is None:
                 return "only tokens from the prepass are gathered"
             if prepass.token_bytes(problem, 0) > 1 << 32:
                 return "a gather reaches only 4 GiB of tokens"
-        if problem.a_gathered and self.tile.route == "permuted":
-            return "the tile leaves no registers for a gather"
-        if problem.form == "experts" and self.tile[:2] == (96, 256):
-            return "the tile leaves no registers for the search through the offsets"
-        is_heavy = problem.a_row_scales and problem.epilogue.activation == "gelu"
-        if self.tile.route == "permuted" and is_heavy:
-            return "the tile leaves no registers for GELU and a scale for each token"
+        plain = self.tile._replace(route="plain")
+        if self.tile.route == "permuted" and plain in TILES and plain.is_permuted(problem):
+            return "the plain route permutes these tokens too"
+        if self.tile.consumers == 4 and (reason := _lack_of_registers(self.tile, problem)):
+            return reason
         if self.tile.stages(problem, target) < self.tile.fewest_stages:
             return "too few stages of the tile fit in smem"
         if self.streams and problem.form != "dense":
@@ -73,17 +73,32 @@ class WgmmaKernel(PtxKernel):
         return launches.describe(problem, target, self.tile, self.split, self.streams)
 
 
+def _lack_of_registers(tile: TileConfig, problem: Problem) -> str | None:
+    """For tiles of four consumer warpgroups, which have the fewest."""
+    if problem.a_gathered:
+        return "the tile leaves no registers for a gather"
+    if problem.form == "experts" and tile.block_m == 96:
+        return "the tile leaves no registers for the search through the offsets"
+    if tile.block_m > 64 and problem.a_row_scales and problem.epilogue.activation == "gelu":
+        return "the tile leaves no registers for GELU and a scale for each token"
+    return None
+
+
 TILES = (
+    TileConfig(24, 64, "fused"),
     *(TileConfig(m, 128, "fused") for m in (8, 32)),
-    *(TileConfig(m, 192, "fused") for m in (8, 32, 48)),
-    *(TileConfig(m, 256, "fused") for m in (8, 32, 48, 64)),
-    *(TileConfig(m, 64) for m in (32, 48, 64, 80, 96, 128)),
-    *(TileConfig(m, 128) for m in (64, 96, 112, 128, 160, 192, 224, 256)),
+    *(TileConfig(m, 192, "fused") for m in (8, 24, 32, 40, 48)),
+    *(TileConfig(m, 256, "fused") for m in (8, 24, 32, 40, 48, 64)),
+    *(TileConfig(m, 64) for m in (24, 32, 40, 48, 56, 64, 80, 96, 128)),
+    *(TileConfig(m, 128) for m in (64, 80, 96, 112, 128, 160, 192, 224, 256)),
     *(TileConfig(m, 192) for m in (64, 80, 96, 128, 160)),
-    *(TileConfig(m, 256, "permuted") for m in (80, 96)),
-    *(TileConfig(m, 64, "fp8") for m in (96, 128, 160)),
+    *(TileConfig(m, 64, "permuted") for m in (32, 40, 48)),
+    TileConfig(128, 128, "permuted"),
+    *(TileConfig(m, 256, "permuted") for m in (64, 80, 96)),
+    *(TileConfig(m, 64, "fp8") for m in (48, 64, 96, 128, 160)),
     *(TileConfig(m, 128, "fp8") for m in (96, 128, 160, 192, 224, 256)),
-    *(TileConfig(m, 192, "fp8") for m in (80, 128, 160)),
+    *(TileConfig(m, 192, "fp8") for m in (64, 80, 96, 128, 160)),
+    *(TileConfig(m, 256, "fp8") for m in (48, 64, 80, 96)),
 )
 
 

@@ -20,6 +20,10 @@ from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap
 from hybrid_fp4.ptx_kernels.stream_k import StreamK, describe_reduce, stream_last_wave
 from hybrid_fp4.ptx_kernels.wgmma.tile import WARPGROUP_ROWS, WIDTH_STEP, TileConfig
 
+_BAND = 8  # As `Tiling::kBand`.
+_MOST_SMALL_TILES = 1 << 13
+_POWERS_OF_TWO = Array([1 << bits for bits in range(9)])
+
 
 def describe(
     problem: Problem, target: Target, tile: TileConfig, split: int, streams: bool
@@ -56,10 +60,13 @@ def describe(
         blocks=min(max(tiles, plan.workers), target.sms) if persistent else tiles * split,
         threads=(tile.consumers + 1) * 128,
         params=Struct(
-            table=builder.table(records),
-            stream_k=stream_k,
+            grid=_small_grid(problem, tile, split),
+            split=_small_divisor(split),
             stages=memory.stages,
             buffer_offset=memory.buffer_offset,
+            stream_k=stream_k,
+            powers_of_two=_POWERS_OF_TWO,
+            table=builder.table(records),
         ),
         smem_bytes=memory.size,
         cluster=split,
@@ -71,6 +78,26 @@ def describe(
         mma_format = tile.mma_format(problem)
         launches.append(describe_reduce(problem, target, schedule, groups[0], stream_k, mma_format))
     return builder.finish(*launches)
+
+
+def _small_grid(problem: Problem, tile: TileConfig, split: int) -> Struct:
+    """See `csrc/wgmma/dense_tiles.cuh`. Kernels for groups do not read it."""
+    m, n, k = problem.shapes[0]
+    token_tiles, k_blocks = ceil_div(m, tile.block_m), ceil_div(k, tile.block_k(problem))
+    tiles = token_tiles * ceil_div(n, tile.block_n(problem))
+    is_small = problem.count == 1 and token_tiles <= _BAND and tiles <= _MOST_SMALL_TILES
+    return Struct(
+        tiles=tiles * is_small,
+        token_tiles=_small_divisor(token_tiles),
+        m=m,
+        tile_tokens=tile.height(problem, m),
+        k_blocks=k_blocks,
+        k_blocks_per_cta=ceil_div(k_blocks, split),
+    )
+
+
+def _small_divisor(value: int) -> Struct:
+    return Struct(value=value, reciprocal=ceil_div(1 << 16, value))
 
 
 def _longest_first(problem: Problem, tile: TileConfig) -> list[int]:

@@ -13,11 +13,12 @@ from hybrid_fp4.ptx_kernels.prepass import Prepass
 WARPGROUP_ROWS = 64
 WIDTH_STEP = 16
 
+_WARPGROUP_WARPS = 4
+_WARP_ROWS = WARPGROUP_ROWS // _WARPGROUP_WARPS
 _BARRIER_BYTES = 1024
 _FP8_TABLES_BYTES = FP8_TABLE_BYTES + 2048  # The tokens' scales follow the table.
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
-_NARROWEST_MMA = 32  # A narrower MMA gains nothing, as dequantization sets the pace.
 _LOWEST_TILE = (
     64  # With a smaller block_m, tiles would spend most of their time repeating the dequantization.
 )
@@ -69,8 +70,11 @@ class TileConfig(NamedTuple):
 
     @property
     def fewest_stages(self) -> int:
-        """A warpgroup holds two stages at a time, while a third is on its way."""
-        return 3 * self.k_warpgroups
+        """A warpgroup holds two stages at a time, while a third is on its way.
+
+        In a fused kernel each of four producer warps needs a stage, and two if it converts late.
+        """
+        return (4 if self.route == "fused" else 3) * self.k_warpgroups
 
     @property
     def uses_wgmma(self) -> bool:
@@ -100,8 +104,12 @@ class TileConfig(NamedTuple):
 
         Where warpgroups split K, ptxas would serialize the MMAs of several loops.
         """
-        narrows = problem.form != "dense" and self.k_warpgroups == 1
-        narrowest = min(self.block_m, _NARROWEST_MMA) if narrows else self.block_m
+        narrows = (
+            problem.form != "dense" and self.k_warpgroups == 1 and self.block_m % WIDTH_STEP == 0
+        )
+        narrowest = (
+            WIDTH_STEP * (1 if self.block_m <= _LOWEST_TILE else 2) if narrows else self.block_m
+        )
         return range(narrowest, self.block_m + 1, WIDTH_STEP)
 
     def heights(self, problem: Problem) -> range:
@@ -173,10 +181,12 @@ class TileConfig(NamedTuple):
 
     def partial_bytes(self, problem: Problem, split: int) -> int:
         """The bytes of partial sums that a CTA receives when `split` CTAs share its tile."""
-        panels = round_up(self.block_m // PANEL_TOKENS, split * self.k_warpgroups)
-        if split * self.k_warpgroups == 2 and has_wide_stores(problem):
-            panels //= 2
-        return panels * PANEL_TOKENS * self.k_warpgroups * self.weight_rows * 4
+        panels = ceil_div(self.block_m // PANEL_TOKENS, self.k_warpgroups)
+        warps = self.consumers * _WARPGROUP_WARPS
+        runs = 4 if panels >= 12 and panels % 4 == 0 else 2 if panels >= 4 else 1
+        swapped = warps * panels * (self.k_warpgroups > 1)
+        received = ceil_div(warps * runs, split) * (split - 1) * ceil_div(panels, runs)
+        return (swapped + received) * PANEL_TOKENS * _WARP_ROWS * 4
 
     def memory(self, problem: Problem, target: Target, split: int) -> Memory:
         """Partial sums reuse the stages' memory if a buffer of their own would leave too few."""
@@ -204,7 +214,9 @@ class TileConfig(NamedTuple):
         needed += 12 * (self.route == "fp8") + 4 * problem.a_row_scales
         mmas_per_stage = self.block_k(problem) * self.token_bytes // 32
         fragments = 8 if mmas_per_stage == 8 and needed + 32 <= most else 4
-        return Registers(fragments, producer, 0 if needed + 4 * fragments < at_launch else most)
+        # GELU's epilogue can take more registers than the main loop.
+        needed += 4 * fragments + 24 * (problem.epilogue.activation == "gelu")
+        return Registers(fragments, producer, 0 if needed < at_launch else most)
 
     def commit_groups(self, problem: Problem) -> tuple[int, int]:
         """The MMAs in each, and how many groups are in flight. The choices were timed on Hopper.

@@ -49,10 +49,16 @@ def estimate(
             parts_each = 1 if plan.workers % plan.tiles == 0 else 2
             partial_sums = parts_each * tile.block_m * tile.weight_rows
             busy = plan.first_tile // target.sms * whole_tile + _TIMES.partial_sum * partial_sums
-            busy += plan.tiles / plan.workers * main_loop + _TIMES.streamed_part * parts_each
+            # Workers at different places along K do not share their loads in L2.
+            unshared = _TIMES.unshared * (parts_each > 1 and tokens < problem.shapes[0][0])
+            busy += plan.tiles / plan.workers * main_loop * (1 + unshared)
+            busy += _TIMES.streamed_part * parts_each
             after += _TIMES.reduced_sum * partial_sums * plan.workers
     traffic = traffic_of(problem)
-    before = _TIMES.launch + _TIMES.first_row * tile.weight_rows
+    # All CTAs wait for their first weights at once. Those with the same rows share them.
+    sharers = ceil_div(problem.shapes[0][0], tile.block_m) if problem.form == "dense" else 1
+    busy_share = 1.0 if streams else min(tiles * split / target.sms, 1.0)
+    before = _TIMES.launch + _TIMES.first_row * tile.weight_rows * busy_share / sharers
     # A CTA starts early only if the launch before, probably a similar one, leaves it an SM.
     before += _TIMES.late_start * (2 * tiles > clusters or streams)
     before += _TIMES.search * (problem.form != "dense") + _TIMES.fused * (tile.route == "fused")
@@ -109,13 +115,15 @@ def _block_time(problem: Problem, tile: TileConfig, tokens: int, latency: float)
     else:
         dequantize = _TIMES.dequantize if tile.is_permuted(problem) else _TIMES.dequantize_natural
         issue = dequantize + _TIMES.issue_token * width
+    mma += _TIMES.mma_gap / tile.consumers
     issue += _TIMES.unhidden / tile.consumers
     issue += _TIMES.stage * 128 / tile.block_k(problem)
     issue *= tile.row_warpgroups
     loads = _TIMES.loaded_byte * (tokens * 128 * tile.token_bytes + tile.weight_rows * 72)
     if tile.route == "fused":
         issue += _TIMES.converted_token * tokens
-        loads = max(loads, _TIMES.converter + _TIMES.converter_token * tokens)
+        per_token = _TIMES.unpacked_token if problem.a_format == "fp4" else _TIMES.converter_token
+        loads = max(loads, _TIMES.converter + per_token * tokens)
     loads = soft_max(loads, latency, 2)
     return soft_max(soft_max(mma * tile.row_warpgroups, issue, 16), loads, 16)
 
@@ -126,11 +134,11 @@ def _tile_overhead(problem: Problem, tile: TileConfig, tokens: int, parts: int) 
         per_sum = _TIMES.gated_sum if problem.dual else _TIMES.written_sum
         return _TIMES.tile + (per_sum + _TIMES.scaled_sum * (tile.route == "fp8")) * sums
     split = parts // tile.k_warpgroups
-    time = (_TIMES.swap if parts == 2 else _TIMES.split) + _TIMES.split_sum * sums / split
+    time = _TIMES.split + _TIMES.split_sum * sums / split
+    if tile.k_warpgroups > 1:
+        time += _TIMES.swapped_sum * sums
     if split > 1:
-        time += _TIMES.cluster * split + _TIMES.sent_sum * sums * tile.k_warpgroups * (
-            1 - 1 / split
-        )
+        time += _TIMES.cluster * split + _TIMES.sent_sum * sums * (1 - 1 / split)
     return time
 
 

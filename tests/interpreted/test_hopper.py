@@ -87,6 +87,17 @@ _PATHS = [
     (WgmmaKernel(DEEP, 2), dense(128, 24, 128, a_format="fp16")),
     (WgmmaKernel(FUSED, 4), experts(37, 24, 288, [0, 2, 1, 35], a_row_scales=True, bias=True)),
     (WgmmaKernel(FP8, 2), listed((1, 136, 32), (70, 9, 1312), a_format="bf16")),
+    # Runs of unequal length, four runs, an odd number of panels to swap, and runs past the tokens.
+    (WgmmaKernel(TileConfig(40, 192, "fused"), 3), dense(39, 200, 416, a_format="bf16")),
+    (WgmmaKernel(TileConfig(96, 192), 4), dense(90, 200, 544, a_row_scales=True)),
+    (WgmmaKernel(TileConfig(56, 64), 6), dense(107, 72, 1056, a_format="fp16", out_format="fp32")),
+    (WgmmaKernel(DEEP, 2), experts(150, 24, 544, [3, 40, 140], a_row_scales=True)),
+    # Conversions that lag a turn behind, and producers whose turns run on into the next tile.
+    (WgmmaKernel(TileConfig(24, 64, "fused"), 2), dense(23, 72, 3872, a_format="bf16")),
+    (WgmmaKernel(FUSED), experts(60, 136, 672, [1, 18, 50], a_format="bf16")),
+    # A whole band of tiles takes the short cut to its place, and one more tile does not.
+    (WgmmaKernel(FUSED), dense(250, 136, 32, a_format="bf16")),
+    (WgmmaKernel(FUSED), dense(270, 136, 32, a_format="bf16")),
     # TMA stores in several rounds, at the ends of matrices and of experts.
     (WgmmaKernel(WIDE), dense(270, 72, 96, 2, a_format="fp16", **EVERYTHING)),
     (WgmmaKernel(WIDE), dense(130, 40, 352, gate=CLAMPED, a_row_scales=True, **EVERYTHING)),
@@ -107,6 +118,17 @@ _PATHS = [
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(_PATHS))
 def test_every_path(kernel, case, schedule):
     check(kernel, case, schedule, sms=5 if kernel.streams and case.problem.count > 1 else 3)
+
+
+def test_the_short_cut_divides_exactly():
+    kernel, target = WgmmaKernel(FUSED), SMALL_HOPPER
+    for token_tiles in range(1, 10):
+        for columns in (8192 // token_tiles, 8192 // token_tiles + 1):
+            problem = dense(32 * token_tiles, 128 * columns, 32).problem
+            grid = kernel.program(problem, target).launches[0].params.fields["grid"].fields
+            reciprocal = grid["token_tiles"].fields["reciprocal"]
+            assert bool(grid["tiles"]) == (token_tiles <= 8 and token_tiles * columns <= 8192)
+            assert all(i * reciprocal >> 16 == i // token_tiles for i in range(grid["tiles"]))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ struct PipelineState {
   uint32_t stage = 0;
   uint32_t phase = 0;
 
-  // `step` divides `stages`.
+  // `step` is at most `stages`.
   DEVICE void advance(uint32_t stages, uint32_t step = 1) {
     stage += step;
     if (stage >= stages) {

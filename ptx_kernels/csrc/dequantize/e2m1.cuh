@@ -36,6 +36,19 @@ DEVICE uint32_t dequantize_scales(uint32_t bytes) {
   }
 }
 
+// How codes are shifted left. ptxas shares shifts out between the ALU and the FMA pipe, by the
+// instructions of the whole kernel. In a dequantizing loop the ALU pipe is the busier one, so a
+// kernel with much other code multiplies instead, by powers of two that ptxas cannot know.
+struct Shifts {
+  DEVICE uint32_t left(uint32_t value, int bits) const { return value << bits; }
+};
+
+struct Multiplies {
+  const uint32_t* powers_of_two;
+
+  DEVICE uint32_t left(uint32_t value, int bits) const { return value * powers_of_two[bits]; }
+};
+
 // One instruction; written out, the compiler would merge it with later masks into more.
 template <uint32_t kMask>
 DEVICE uint32_t select_bits(uint32_t where_set, uint32_t where_clear) {
@@ -48,23 +61,24 @@ DEVICE uint32_t select_bits(uint32_t where_set, uint32_t where_clear) {
 }
 
 // Eight codes that share a scale. Pair p holds codes p and p + 4.
-template <Format kFormat>
-DEVICE void dequantize_word(uint32_t (&pairs)[4], uint32_t codes, uint32_t scale) {
+template <Format kFormat, typename Shift = Shifts>
+DEVICE void dequantize_word(uint32_t (&pairs)[4], uint32_t codes, uint32_t scale,
+                            Shift shift = {}) {
   if constexpr (kFormat == Format::fp16) {
     constexpr uint32_t kSigns = 0x80808080, kValue = 0x8E008E00;
-    const uint32_t even = select_bits<kSigns>(codes << 4, codes << 1);
+    const uint32_t even = select_bits<kSigns>(shift.left(codes, 4), shift.left(codes, 1));
     const uint32_t odd = select_bits<kSigns>(codes, codes >> 3);
-    pairs[0] = even << 8 & kValue;
-    pairs[1] = odd << 8 & kValue;
+    pairs[0] = shift.left(even, 8) & kValue;
+    pairs[1] = shift.left(odd, 8) & kValue;
     pairs[2] = even & kValue;
     pairs[3] = odd & kValue;
   } else {
     constexpr uint32_t kSigns = 0x88008800, kValue = 0x81C081C0;
-    const uint32_t low = select_bits<kSigns>(codes << 8, codes << 2);
+    const uint32_t low = select_bits<kSigns>(shift.left(codes, 8), shift.left(codes, 2));
     const uint32_t high = select_bits<kSigns>(codes, codes >> 6);
-    pairs[0] = low << 4 & kValue;
+    pairs[0] = shift.left(low, 4) & kValue;
     pairs[1] = low & kValue;
-    pairs[2] = high << 4 & kValue;
+    pairs[2] = shift.left(high, 4) & kValue;
     pairs[3] = high & kValue;
   }
 #pragma unroll
@@ -75,12 +89,13 @@ DEVICE void dequantize_word(uint32_t (&pairs)[4], uint32_t codes, uint32_t scale
 DEVICE uint32_t byte_selector(uint32_t byte) { return byte * 0x1111 + 0xC480; }
 
 // Two adjacent codes as a pair. Per code this takes a third more instructions than dequantize_word.
-template <Format kFormat>
-DEVICE uint32_t dequantize_byte(uint32_t codes, uint32_t selector, uint32_t scale) {
+template <Format kFormat, typename Shift = Shifts>
+DEVICE uint32_t dequantize_byte(uint32_t codes, uint32_t selector, uint32_t scale,
+                                Shift shift = {}) {
   // Each half gets its code in bits 4 to 7, and copies of the code's sign in the bits above.
-  const uint32_t spread = prmt(codes << 4, codes, selector);
-  const uint32_t pair =
-      kFormat == Format::fp16 ? spread << 5 & 0x8E008E00 : spread << 2 & 0x81C081C0;
+  const uint32_t spread = prmt(shift.left(codes, 4), codes, selector);
+  const uint32_t pair = kFormat == Format::fp16 ? shift.left(spread, 5) & 0x8E008E00
+                                                : shift.left(spread, 2) & 0x81C081C0;
   return mul_x2<kFormat>(pair, scale);
 }
 

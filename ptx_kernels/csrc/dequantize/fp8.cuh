@@ -55,8 +55,9 @@ DEVICE int weight_row_exponent(float largest_scale) {
 constexpr int kFp8TableEntries = 512, kFp8EntryBytes = 8, kFp8UnusedBits = 7;
 constexpr int kFp8TableBytes = kFp8TableEntries * kFp8EntryBytes;
 
-DEVICE void fill_fp8_table(uint32_t table) {
-  for (uint32_t entry = threadIdx.x; entry < kFp8TableEntries; entry += blockDim.x) {
+// The CTA's first `threads` threads call this.
+DEVICE void fill_fp8_table(uint32_t table, uint32_t threads) {
+  for (uint32_t entry = threadIdx.x; entry < kFp8TableEntries; entry += threads) {
     const float s = cvt_f32_f16(entry << kFp8UnusedBits);
     st_shared_v2(table + entry * kFp8EntryBytes, cvt_e4m3x4(0.0f * s, 0.5f * s, s, 1.5f * s),
                  cvt_e4m3x4(2.0f * s, 3.0f * s, 4.0f * s, 6.0f * s));
@@ -71,12 +72,13 @@ DEVICE void load_fp8_entries(uint32_t (&entries)[2][2], uint32_t table, uint32_t
 }
 
 // Eight codes as eight e4m3 bytes, in order. `ones` is a pair of fp16 ones.
+template <typename Shift = Shifts>
 DEVICE void look_up_fp8(uint32_t& first, uint32_t& second, uint32_t codes,
-                        const uint32_t (&entry)[2], uint32_t ones) {
+                        const uint32_t (&entry)[2], uint32_t ones, Shift shift = {}) {
   constexpr uint32_t kSigns = 0x80808080;
-  const uint32_t low = codes & 0x77777777;
+  const uint32_t low = codes & 0x77777777, shifted = shift.left(codes, 4);
   // This is a shift by 16 on the FMA pipe, since the ALU pipe is the busier one here.
   const uint32_t high = mul_x2<Format::fp16>(broadcast_half(low, true), ones);
-  first = prmt(entry[0], entry[1], low) ^ (prmt(codes << 4, codes, 0x5140) & kSigns);
-  second = prmt(entry[0], entry[1], high) ^ (prmt(codes << 4, codes, 0x7362) & kSigns);
+  first = prmt(entry[0], entry[1], low) ^ (prmt(shifted, codes, 0x5140) & kSigns);
+  second = prmt(entry[0], entry[1], high) ^ (prmt(shifted, codes, 0x7362) & kSigns);
 }

@@ -76,14 +76,15 @@ class NaturalWeights {
     for (int t = 0; t < 4; ++t) scales_[t / 2][t % 2] = __shfl_sync(kAllLanes, own, t, 4);
   }
 
-  DEVICE void dequantize(Fragment& fragment, int mma) const {
+  template <typename Shift = Shifts>
+  DEVICE void dequantize(Fragment& fragment, int mma, Shift shift = {}) const {
     const int piece = mma / 2 % 2, block = mma % 2;
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       const int half = at % 2;
       fragment[at] =
           dequantize_byte<Config::kMmaFormat>(codes_[half][piece][block * 2 + at / 2], selector_,
-                                              broadcast_half(scales_[half][piece], block));
+                                              broadcast_half(scales_[half][piece], block), shift);
     }
   }
 
@@ -141,12 +142,13 @@ class PermutedWeights : PieceReader<Config> {
     for (uint32_t& pair : scales_) pair = dequantize_scales<Config::kMmaFormat>(pair);
   }
 
-  DEVICE void dequantize(Fragment& fragment, int mma) const {
+  template <typename Shift = Shifts>
+  DEVICE void dequantize(Fragment& fragment, int mma, Shift shift = {}) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t pairs[4];
       dequantize_word<Config::kMmaFormat>(pairs, this->codes_[half][mma / 2],
-                                          broadcast_half(scales_[half], mma / 4));
+                                          broadcast_half(scales_[half], mma / 4), shift);
       fragment[half] = pairs[mma % 2 * 2];
       fragment[2 + half] = pairs[mma % 2 * 2 + 1];
     }
@@ -181,11 +183,12 @@ class Fp8Weights : PieceReader<Config> {
     }
   }
 
-  DEVICE void dequantize(Fragment& fragment, int mma) const {
+  template <typename Shift = Shifts>
+  DEVICE void dequantize(Fragment& fragment, int mma, Shift shift = {}) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       look_up_fp8(fragment[half], fragment[2 + half], this->codes_[half][mma],
-                  entries_[half][mma / 2], ones_);
+                  entries_[half][mma / 2], ones_, shift);
     }
   }
 

@@ -1,16 +1,13 @@
 // The constants that derive from direct_gemm.cu's options.
 #pragma once
 
+#include "common/single_tile.cuh"
 #include "dequantize/e2m1.cuh"
 #include "epilogue/elementwise.cuh"
 
 namespace direct {
 
-struct Record {
-  Group group;
-  int a_matrix_rows;  // Rows of `a.data` from one matrix to the next.
-  int work_end;
-};
+using Record = SingleTileRecord;
 
 template <typename Options>
 struct DirectConfig : Options {

@@ -2,10 +2,8 @@
 //
 // A CTA takes one tile, its warps take turns along K, and operands go from global memory straight
 // to registers and on to mma.sync.
-#include "common/options.cuh"
 #include "direct/main_loop.cuh"
 #include "direct/partial_sums.cuh"
-#include "ptx/control.cuh"
 
 using namespace direct;
 
@@ -79,22 +77,15 @@ DEVICE void write_output(const Group& group, const Tile& tile, const TileRows<Co
 
 extern "C" __global__ void __launch_bounds__(Config::kWarps* kWarpSize, Config::kCtasPerSm)
     direct_gemm(const __grid_constant__ Params table) {
-  // Offsets, or a table in global memory, may be read only after the wait.
-  constexpr bool kPlacedEarly = Config::kForm != Form::experts && !Params::kInGlobalMemory;
-  if constexpr (Config::kForm == Form::experts) {
-    const Group& group = table[0].group;
-    if (threadIdx.x * 8 < group.count) GlobalAddress(group.offsets + threadIdx.x * 8).prefetch();
-  }
-  if constexpr (!kPlacedEarly) pdl_wait_and_trigger();
   Tile tile;
-  if (!TileScheduler<Config>(table, {blockIdx.x, gridDim.x}).next(tile)) return;
+  if (!find_single_tile<Config>(table, {blockIdx.x, gridDim.x}, tile)) return;
   const Record& record = table[tile.group];
   const Group& group = record.group;
   const TileRows<Config> rows(record, tile);
   const int warp = warp_index();
   const int pieces = tile.is_zero ? 0 : uint32_t(group.k) / kPieceK;
   MainLoop<Config> loop(rows, warp * kPieces + lane_index() % kPieces, pieces);
-  if constexpr (kPlacedEarly) {
+  if constexpr (kPlacedEarly<Config>) {
     if constexpr (Config::kLoadsAhead) prefetch(group, tile, rows, loop, warp);
     pdl_wait_and_trigger();
   }

@@ -30,8 +30,12 @@ class WarpEpilogue {
       channels_[half] = Finish::load_channel(group, tile, which, column);
       if (Config::kFp8 && column < group.n) {
         fp8_row_scales[half] = fp8_scales.of_weight_row(group, which, tile.matrix, column);
-        channels_[half].scale *= fp8_row_scales[half];
       }
+    }
+    // In the loop above, this would make the second half's loads wait for the first's.
+    if constexpr (Config::kFp8) {
+      channels_[0].scale *= fp8_row_scales[0];
+      channels_[1].scale *= fp8_row_scales[1];
     }
     if constexpr (!kScalePerToken) shared_scale_ = Finish::load_token_scale(group, tile, 0);
   }
@@ -84,23 +88,25 @@ class WarpEpilogue {
     }
   }
 
-  // Writes kPanels panels, from `first_panel` on. `scales_of(panel)` gives their token scales.
+  // Writes the kPanels panels of `acc`, from `first_panel` on. `scales_of(panel)` gives their token
+  // scales. Panels are counted after the tile's first `skipped`.
   // Wide stores have no branch between them here, so that their shuffles' latencies overlap.
   template <int kPanels, typename ScalesOf>
-  DEVICE void store_several(int first_panel, const float* acc, ScalesOf scales_of,
-                            uint32_t lane) const {
-    const int token = tile_.first_token + lane / 4, column = first_column_ + piece_column(lane);
+  DEVICE void store_several(int first_panel, const float* acc, ScalesOf scales_of, uint32_t lane,
+                            int skipped = 0) const {
+    const int token = tile_.first_token + skipped * kPanelTokens + lane / 4;
+    const int column = first_column_ + piece_column(lane);
     const int tokens_left = column < group_.n ? tile_.token_end - token : 0;
     const GlobalAddress start = Finish::address(group_, tile_, token, column);
 #pragma unroll
     for (int panel = first_panel; panel < first_panel + kPanels; ++panel) {
+      const float* four = acc + (panel - first_panel) * 4;
       if constexpr (Config::kWideStores) {
         const uint64_t offset = uint64_t{uint32_t(group_.n)} * (panel * kPanelTokens * 2);
         (start + offset)
-            .store_if(panel * kPanelTokens < tokens_left,
-                      row_piece(acc + panel * 4, scales_of(panel), lane));
+            .store_if(panel * kPanelTokens < tokens_left, row_piece(four, scales_of(panel), lane));
       } else {
-        store(panel, acc + panel * 4, scales_of(panel), lane);
+        store(skipped + panel, four, scales_of(panel), lane);
       }
     }
   }

@@ -4,6 +4,7 @@
 // A lane takes words of 8 values. For FP8 the warps of a token share a CTA, and find its scale.
 #pragma once
 
+#include "common/transpose.cuh"
 #include "prepass/params.cuh"
 
 // A lane's words as 16-bit pairs, in order. NVFP4 values come out kDequantGain times too small.
@@ -46,27 +47,11 @@ DEVICE void load_words(Vector (&words)[kLaneWords], const Record& record, Span s
   }
 }
 
-// Lane t of each four gets register t of all four.
-DEVICE void transpose_in_quad(uint32_t (&values)[4]) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = lane_index() & distance;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & distance) continue;
-      uint32_t &first = values[low], &second = values[low + distance];
-      const uint32_t other = __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
-      first = upper ? other : first;
-      second = upper ? second : other;
-    }
-  }
-}
-
 DEVICE uint4 as_16_bit_chunk(const Vector& word) {
   if constexpr (!kPermuted) return {word[0], word[1], word[2], word[3]};
   uint32_t pairs[4];
   pair_like_codes(pairs, word);
-  transpose_in_quad(pairs);
+  transpose_across_lanes<1>(pairs);
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 

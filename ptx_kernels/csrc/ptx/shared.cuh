@@ -55,7 +55,7 @@ DEVICE void st_shared_sums(uint32_t address, const float* four) {
                          __float_as_uint(four[2]), __float_as_uint(four[3])});
 }
 
-DEVICE void add_shared_sums(float (&sums)[4], uint32_t address) {
+DEVICE void add_shared_sums(float* sums, uint32_t address) {
   uint32_t four[4];
   ld_shared_v4(four, address);
 #pragma unroll

@@ -29,7 +29,8 @@ DEVICE uint32_t descriptor_start(uint32_t address) {
   return address % (1 << 18) / 16 + kUnusedLeadingOffset;
 }
 
-// For a tile of 128-byte swizzled rows. Joining two words keeps all arithmetic in 32 bits.
+// For a tile of 128-byte swizzled rows. Add an MMA's offset to the result and not to `start`, or
+// ptxas takes three instructions for each MMA instead of one.
 DEVICE uint64_t swizzled_tile_descriptor(uint32_t start) {
   constexpr uint32_t kSwizzle128 = 1 << 30, kBytesPer8Rows = 1024;
   uint64_t descriptor;
@@ -66,10 +67,10 @@ struct Wgmma;
   };
 
 DEFINE_WGMMA(16, 8) DEFINE_WGMMA(24, 12) DEFINE_WGMMA(32, 16) DEFINE_WGMMA(40, 20)
-DEFINE_WGMMA(48, 24) DEFINE_WGMMA(64, 32) DEFINE_WGMMA(80, 40) DEFINE_WGMMA(96, 48)
-DEFINE_WGMMA(112, 56) DEFINE_WGMMA(128, 64) DEFINE_WGMMA(144, 72) DEFINE_WGMMA(160, 80)
-DEFINE_WGMMA(176, 88) DEFINE_WGMMA(192, 96) DEFINE_WGMMA(208, 104) DEFINE_WGMMA(224, 112)
-DEFINE_WGMMA(240, 120) DEFINE_WGMMA(256, 128)
+DEFINE_WGMMA(48, 24) DEFINE_WGMMA(56, 28) DEFINE_WGMMA(64, 32) DEFINE_WGMMA(80, 40)
+DEFINE_WGMMA(96, 48) DEFINE_WGMMA(112, 56) DEFINE_WGMMA(128, 64) DEFINE_WGMMA(144, 72)
+DEFINE_WGMMA(160, 80) DEFINE_WGMMA(176, 88) DEFINE_WGMMA(192, 96) DEFINE_WGMMA(208, 104)
+DEFINE_WGMMA(224, 112) DEFINE_WGMMA(240, 120) DEFINE_WGMMA(256, 128)
 // clang-format on
 
 #undef DEFINE_WGMMA

@@ -108,8 +108,8 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerS
   const uint32_t fp8_table = smem_address(smem_buffer);
   const uint32_t ring = fp8_table + Config::kFp8 * kFp8TableBytes;
   // The main loop's first barrier publishes the table.
-  if constexpr (Config::kFp8) fill_fp8_table(fp8_table);
+  if constexpr (Config::kFp8) fill_fp8_table(fp8_table, blockDim.x);
   pdl_wait_and_trigger();
-  StreamKScheduler<Config> scheduler(params, {blockIdx.x, gridDim.x});
+  StreamKScheduler<Config> scheduler(params.stream_k, {params.table, {blockIdx.x, gridDim.x}});
   for (Work work; scheduler.next(work);) run_tile(params, work, fp8_table, ring);
 }

@@ -85,7 +85,8 @@ class TileWriter {
     const auto scales_of = [&](int panel) { return scales.of_panel(panel); };
 #pragma unroll
     for (int index = 0; index < kRowTiles; ++index) {
-      epilogues_[index].template store_several<kAtOnce>(kFirst, acc[index], scales_of, lane_);
+      epilogues_[index].template store_several<kAtOnce>(kFirst, acc[index] + kFirst * 4, scales_of,
+                                                        lane_);
     }
     if constexpr (kLeft > kAtOnce) {
       if (kFirst + kAtOnce < work_.panels) store_from<kFirst + kAtOnce>(acc, scales);

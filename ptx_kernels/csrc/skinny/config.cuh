@@ -1,6 +1,7 @@
 // The constants that derive from skinny_gemm.cu's options, its parameters, and a tile's rows.
 #pragma once
 
+#include "common/single_tile.cuh"
 #include "dequantize/e2m1.cuh"
 #include "epilogue/elementwise.cuh"
 
@@ -10,7 +11,7 @@ constexpr int kBlockK = kPieces * kPieceK, kBlockAtoms = kBlockK / kAtomK;
 
 // A tile takes its weight rows in the order in which their scales lie in an atom. A sector is the 8
 // rows whose scales share 32 bytes there, so a tile of any number of sectors reads no spare scale.
-constexpr int kSectorRows = 8, kSectorBytes = 32, kAtomSectors = kAtomRows / kSectorRows;
+constexpr int kSectorRows = 8, kSectorBytes = 32;
 // A strip is the two sectors of one MMA. In a dual GEMM, they are the same rows of gate and up.
 constexpr int kStripRows = 2 * kSectorRows;
 
@@ -19,11 +20,7 @@ DEVICE int row_at(uint32_t position) {
   return position / kAtomRows * kAtomRows + position % kAtomRows / 4 + position % 4 * 32;
 }
 
-struct Record {
-  Group group;
-  int a_matrix_rows;  // Rows of `a.data` from one matrix to the next.
-  int work_end;
-};
+using Record = SingleTileRecord;
 
 template <typename Options>
 struct SkinnyConfig : Options {

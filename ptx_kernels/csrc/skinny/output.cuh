@@ -98,11 +98,11 @@ class Output {
     if (Config::kScalesTokens && threadIdx.x < Config::kBlockM) {
       st_shared_u32(smem_ + kTokenScalesAt + threadIdx.x * 4, __float_as_uint(token_scale_));
     }
-#pragma unroll 1
-    for (uint32_t row = threadIdx.x; row < Config::kWeightRows; row += blockDim.x) {
-      const Channel channel = row < blockDim.x ? channel_ : load_channel(row);
-      st_shared_v2(smem_ + kChannelsAt + row * 8, __float_as_uint(channel.scale),
-                   __float_as_uint(channel.bias));
+    // A CTA has at least four warps.
+    static_assert(Config::kWeightRows <= 4 * kWarpSize);
+    if (threadIdx.x < Config::kWeightRows) {
+      st_shared_v2(smem_ + kChannelsAt + threadIdx.x * 8, __float_as_uint(channel_.scale),
+                   __float_as_uint(channel_.bias));
     }
   }
 

@@ -3,7 +3,6 @@
 // A CTA takes one tile of 16 to 112 weight rows, in steps of 16, so nearly any N can be spread
 // evenly. Its warps take turns along K. Each copies its own operands into smem with cp.async, and
 // multiplies them with mma.sync. docs/hopper.md has a picture.
-#include "common/options.cuh"
 #include "skinny/main_loop.cuh"
 #include "skinny/output.cuh"
 
@@ -24,16 +23,9 @@ using Params = Config::Table;
 extern "C" __global__ void __maxnreg__(REGISTERS)
     skinny_gemm(const __grid_constant__ Params table) {
   extern __shared__ __align__(128) uint8_t smem_buffer[];
-  // Offsets, or a table in global memory, may be read only after the wait.
-  constexpr bool kPlacedEarly = Config::kForm != Form::experts && !Params::kInGlobalMemory;
-  if constexpr (Config::kForm == Form::experts) {
-    const Group& group = table[0].group;
-    if (threadIdx.x * 8 < group.count) GlobalAddress(group.offsets + threadIdx.x * 8).prefetch();
-  }
-  if constexpr (!kPlacedEarly) pdl_wait_and_trigger();
   const Share cta{cluster_ctarank(), cluster_nctarank()};
   Tile tile;
-  if (!TileScheduler<Config>(table, {clusterid(), nclusterid()}).next(tile)) return;
+  if (!find_single_tile<Config>(table, {clusterid(), nclusterid()}, tile)) return;
   const Record& record = table[tile.group];
   const uint32_t warp = warp_index(), warps = blockDim.x / kWarpSize;
   const uint32_t smem = smem_address(smem_buffer);
@@ -41,9 +33,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   Output<Config> output(record.group, tile, cta, smem);
   MainLoop<Config> loop(record, tile, {cta.index * warps + warp, cta.count * warps}, ring);
   // Prefetches are slow to issue, so they pay only in the narrowest tile.
-  if constexpr (kPlacedEarly && Config::kStrips == 1) loop.prefetch();
+  if constexpr (kPlacedEarly<Config> && Config::kStrips == 1) loop.prefetch();
   output.prepare();
-  if constexpr (kPlacedEarly) pdl_wait_and_trigger();
+  if constexpr (kPlacedEarly<Config>) pdl_wait_and_trigger();
   loop.start();
   output.load_scales();
   Config::Accumulators acc = {};

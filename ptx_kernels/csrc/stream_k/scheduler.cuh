@@ -9,11 +9,11 @@ struct Work : Tile {
   int slot;  // Where its partial sums go. Negative if this CTA writes the output itself.
 };
 
-template <typename Config>
+template <typename Config, typename Tiles = TileScheduler<Config>>
 class StreamKScheduler {
  public:
-  DEVICE StreamKScheduler(const typename Config::Params& params, Share worker, Share split = {})
-      : stream_k_(params.stream_k), tiles_(params.table, worker, split) {
+  DEVICE StreamKScheduler(const StreamK& stream_k, const Tiles& tiles)
+      : stream_k_(stream_k), tiles_(tiles) {
     if (streams()) position_ = stream_k_.start_of(blockIdx.x);
   }
 
@@ -48,6 +48,6 @@ class StreamKScheduler {
   }
 
   const StreamK& stream_k_;
-  TileScheduler<Config> tiles_;
+  Tiles tiles_;
   uint32_t position_ = 0;
 };

@@ -2,6 +2,7 @@
 // writes one column of the output, and a warp stores 32 adjacent values of each token.
 #pragma once
 
+#include "common/transpose.cuh"
 #include "tcgen05/config.cuh"
 
 namespace tcgen05 {
@@ -14,18 +15,7 @@ DEVICE void transpose_in_half_warps(uint32_t (&pairs)[8]) {
     pair =
         __byte_perm(pair, __shfl_xor_sync(kAllLanes, pair, 1), lane_index() % 2 ? 0x3276 : 0x5410);
   }
-#pragma unroll
-  for (int distance = 1; distance < 8; distance *= 2) {
-    const bool upper = lane_index() & 2 * distance;
-#pragma unroll
-    for (int low = 0; low < 8; ++low) {
-      if (low & distance) continue;
-      uint32_t &first = pairs[low], &second = pairs[low + distance];
-      const uint32_t other = __shfl_xor_sync(kAllLanes, upper ? first : second, 2 * distance);
-      first = upper ? other : first;
-      second = upper ? second : other;
-    }
-  }
+  transpose_across_lanes<2>(pairs);
 }
 
 // It is used as RowWriter is. Here a chunk's tmem columns are tokens.

@@ -6,13 +6,17 @@
 #include "dequantize/fp8.cuh"
 #include "epilogue/nvfp4.cuh"
 #include "stream_k/partition.cuh"
+#include "wgmma/dense_tiles.cuh"
 
 namespace wgmma {
 
 constexpr int kWarpgroupRows = 64;  // Weight rows, which are the M side of a wgmma.
 constexpr int kTokenRowBytes = 128;
-constexpr int kConverterWarps = 3;
 constexpr int kTokenScalesBytes = 2048;
+
+// Named barriers. Tiles whose warpgroups split K store directly, so their warps may take those of
+// `bar_sync_warpgroup` for the swap.
+constexpr int kFirstSwapBarrier = 1, kConsumersBarrier = 5, kSetUpBarrier = 6;
 
 template <typename Config>
 struct Stage;
@@ -63,10 +67,14 @@ struct WgmmaConfig : Options, AccScaling<Options> {
 
   // How K is split is a run-time choice, so that one binary serves them all.
   struct Params {
-    Table table;
-    StreamK stream_k;
+    // Each line of the parameters is slow to read at first, so these share one.
+    SmallGrid grid;
+    SmallDivisor split;  // The CTAs of a cluster.
     int stages;
     int buffer_offset;  // In smem.
+    StreamK stream_k;
+    uint32_t powers_of_two[9];  // See `Multiplies`.
+    Table table;
   };
 
   // The prepass lets this launch start only after its own griddepcontrol.wait, so all launches
@@ -146,10 +154,14 @@ struct Smem {
   DEVICE uint32_t empty(uint32_t index) const { return full(Config::kMaxStages + index); }
   // The tokens have landed, and are ready for the converter warps, or for a gather's fence.
   DEVICE uint32_t landed(uint32_t index) const { return full(2 * Config::kMaxStages + index); }
-  // All partial sums for a consumer warpgroup are in the buffer.
+  // All partial sums for a consumer warp are in the buffer.
   DEVICE uint32_t partials_full(uint32_t index) const {
     return full(3 * Config::kMaxStages + index);
   }
+
+  // Every warp calls this once, before it first uses an mbarrier. Most warps first find their tile,
+  // while two consumers initialize the mbarriers.
+  static DEVICE void wait_for_set_up() { bar_sync<Config::kThreads>(kSetUpBarrier); }
 
   DEVICE uint32_t fp8_table() const { return base + kFp8TableAt; }
   DEVICE uint32_t token_scales() const { return base + kTokenScalesAt; }

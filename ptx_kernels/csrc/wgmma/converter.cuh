@@ -1,4 +1,4 @@
-// The warps of a fused kernel that turn each stage's tokens into permuted 16-bit ones.
+// How a fused kernel's producer warps turn each stage's tokens into permuted 16-bit ones.
 //
 // K may be visited in any order if both operands agree. Dequantization is cheapest if lane t keeps
 // piece t of its weight row, so the tokens are permuted to match: in each block of 128, the 16-byte
@@ -11,18 +11,20 @@ namespace wgmma {
 
 // Lane 8w + r takes word w of each piece of the panel's token r.
 template <typename Config>
-DEVICE void convert_panel(uint32_t stage, const Tile& tile, uint32_t panel, int k_left) {
+DEVICE void convert_panel(uint32_t stage, uint32_t first_token, uint32_t panel, int k_left) {
   using Offsets = Stage<Config>;
   const uint32_t token = panel * kPanelTokens + lane_index() % kPanelTokens;
   const uint32_t word = lane_index() / kPanelTokens;
   const auto chunk_address = [&](uint32_t chunk) {
-    return stage + Offsets::kA + chunk / 8 * Offsets::kATileBytes +
-           swizzled_offset<kTokenRowBytes>(token, chunk % 8);
+    // The swizzle repeats with every panel, so a lane works its part of this out only once.
+    const uint32_t rows = stage + Offsets::kA + panel * kPanelTokens * kTokenRowBytes;
+    return rows + (chunk / 8 * Offsets::kATileBytes +
+                   swizzled_offset<kTokenRowBytes>(lane_index() % kPanelTokens, chunk % 8));
   };
 
   uint32_t pairs[kPieces][4];
   if constexpr (Config::kPackedTokens) {
-    const uint32_t row = uint32_t(tile.first_token) % kAtomRows + token;
+    const uint32_t row = first_token % kAtomRows + token;
     const uint32_t sfa =
         stage + Offsets::kSfa + row / kAtomRows * Offsets::kAtomRowBytes + offset_in_atom(row);
     const uint32_t atom_scales[] = {ld_shared_u32(sfa), ld_shared_u32(sfa + kAtomBytes)};
@@ -56,27 +58,22 @@ DEVICE void convert_panel(uint32_t stage, const Tile& tile, uint32_t panel, int 
   }
 }
 
-// The warps take panels in turn, across stages.
+// A stage whose tokens are on their way, and then need converting.
 template <typename Config>
-DEVICE void run_converter_warp(const typename Config::Params& params, Smem<Config> smem,
-                               uint32_t turn) {
-  WorkScheduler<Config> scheduler(params);
-  PipelineState pipeline;
-  for (Work work; scheduler.next(work);) {
-    const int k = params.table[work.group].group.k;
-#pragma unroll 1
-    for (int k_block = work.k_begin; k_block < work.k_end; ++k_block) {
-      mbarrier_wait(smem.landed(pipeline.stage), pipeline.phase);
-#pragma unroll 1
-      for (; turn < work.panels; turn += kConverterWarps) {
-        convert_panel<Config>(smem.stage(pipeline.stage), work, turn,
-                              k - k_block * Config::kBlockK);
-      }
-      turn -= work.panels;
-      hand_over(smem.full(pipeline.stage));
-      pipeline.advance(params.stages);
+struct LoadedStage {
+  PipelineState place;
+  uint32_t first_token, panels;
+  int k_left;
+
+  DEVICE void convert(Smem<Config> smem) const {
+    mbarrier_wait(smem.landed(place.stage), place.phase);
+#pragma unroll
+    for (int panel = 0; panel < Config::kPanels; ++panel) {
+      if (Config::kForm != Form::dense && panel > 0 && panel >= panels) break;
+      convert_panel<Config>(smem.stage(place.stage), first_token, panel, k_left);
     }
+    hand_over(smem.full(place.stage));
   }
-}
+};
 
 }  // namespace wgmma

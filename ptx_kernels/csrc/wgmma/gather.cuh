@@ -55,7 +55,7 @@ class TokenGather {
 
 template <typename Config>
 DEVICE void run_gather_warp(const typename Config::Params& params, Smem<Config> smem, int warp) {
-  WorkScheduler<Config> scheduler(params);
+  auto scheduler = scheduler_of<Config>(params);
   PipelineState pipeline;
   for (Work work; scheduler.next(work);) {
     griddepcontrol_wait();
@@ -73,7 +73,7 @@ DEVICE void run_gather_warp(const typename Config::Params& params, Smem<Config> 
 
 template <typename Config>
 DEVICE void run_fence_warp(const typename Config::Params& params, Smem<Config> smem) {
-  WorkScheduler<Config> scheduler(params);
+  auto scheduler = scheduler_of<Config>(params);
   PipelineState pipeline;
   for (Work work; scheduler.next(work);) {
 #pragma unroll 1

@@ -14,9 +14,10 @@ class MainLoop {
  public:
   using Accumulators = typename Config::Accumulators;
 
-  DEVICE MainLoop(Smem<Config> smem, uint32_t stages, uint32_t k_warpgroup)
+  DEVICE MainLoop(const typename Config::Params& params, Smem<Config> smem, uint32_t k_warpgroup)
       : smem_(smem),
-        stages_(stages),
+        shift_(shift_of(params.powers_of_two)),
+        stages_(params.stages),
         k_warpgroup_(k_warpgroup),
         lane_(opaque(lane_index())),
         pipeline_{k_warpgroup} {}
@@ -48,6 +49,15 @@ class MainLoop {
   }
 
  private:
+  // The gate's arithmetic makes ptxas put the shifts on the wrong pipe.
+  static DEVICE auto shift_of(const uint32_t* powers_of_two) {
+    if constexpr (Config::kGated) {
+      return Multiplies{powers_of_two};
+    } else {
+      return Shifts{};
+    }
+  }
+
   static constexpr bool kNarrows = Config::kNarrowestMma < Config::kBlockM;
   static constexpr int kWidthStep = Config::kWidthStep;
   static_assert(!kNarrows || Config::kBlockM % kWidthStep == 0);
@@ -87,7 +97,7 @@ class MainLoop {
 #pragma unroll
         for (int index = 0; index < kPerGroup; ++index) {
           Fragment& fragment = fragments_[group % kInFlight][index];
-          weights.dequantize(fragment, group * kPerGroup + index);
+          weights.dequantize(fragment, group * kPerGroup + index, shift_);
           pin_registers(fragment);
         }
         issue_group<kWidth>(acc, group, descriptor);
@@ -109,7 +119,7 @@ class MainLoop {
       const int offset = mma / 4 * Stage<Config>::kATileBytes + mma % 4 * 32;
       Wgmma<kWidth>::template run<Config::kMmaFormat>(
           acc, fragments_[group % kInFlight][index],
-          swizzled_tile_descriptor(descriptor + offset / 16));
+          swizzled_tile_descriptor(descriptor) + offset / 16);
     }
     wgmma_commit();
   }
@@ -136,7 +146,7 @@ class MainLoop {
 #pragma unroll
       for (int mma = 0; mma < Config::kMmasPerStage; ++mma) {
         Fragment fragment;
-        weights.dequantize(fragment, mma);
+        weights.dequantize(fragment, mma, shift_);
 #pragma unroll
         for (int panel = 0; panel < Config::kPanels; ++panel) {
           mma_sync<Config::kMmaFormat>(acc + panel * 4, fragment,
@@ -147,6 +157,7 @@ class MainLoop {
   }
 
   const Smem<Config> smem_;
+  const decltype(shift_of(nullptr)) shift_;
   const uint32_t stages_, k_warpgroup_, lane_;
   PipelineState pipeline_;
   Fragment fragments_[kInFlight][kPerGroup] = {};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ptx/global.cuh"
-#include "wgmma/scheduler.cuh"
+#include "wgmma/converter.cuh"
 
 namespace wgmma {
 
@@ -130,33 +130,50 @@ class TokenLoader {
   const ScaleLoader<Config, Stage<Config>::kSfaAtomRows> scales_;
 };
 
-// Issuing a stage's copies takes one warp about as long as a narrow tile takes to use them. So
-// weights and tokens have a warp each, unless converting or gathering needs the other three.
+// `warps` producers take the stages in turn, and this one starts at stage `turn`. A wgmma waits for
+// the slowest of its four warps, so a producer that worked alone would hold all consumers back by
+// the instructions that it takes from its own warp scheduler.
 template <typename Config, bool kLoadsWeights, bool kLoadsTokens>
-DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config> smem) {
-  WorkScheduler<Config> scheduler(params);
-  PipelineState pipeline;
+DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config> smem,
+                              uint32_t turn, uint32_t warps) {
+  // The narrowest tile uses four stages up sooner than a load lands, so it converts one turn late.
+  constexpr bool kConvertsLate = Config::kKWarpgroups > 1;
+  LoadedStage<Config> unconverted = {};
+  auto scheduler = scheduler_of<Config>(params);
+  PipelineState pipeline{turn};
   bool is_first = true;
   for (Work work; scheduler.next(work); is_first = false) {
     const auto& record = params.table[work.group];
-    if constexpr (Config::kTilesKnownEarly) griddepcontrol_wait();
     if constexpr (Config::Table::kInGlobalMemory) {
       for (const TensorMap& map : record.maps) fence_proxy_tensormap_acquire(map);
     }
     const WeightLoader<Config> weights(record, work);
     const TokenLoader<Config> tokens(record, work);
-    if (Config::kFp8 && kLoadsWeights && !is_first) weights.prefetch_row_scales();
+    if (is_first) smem.wait_for_set_up();
+    if constexpr (Config::kTilesKnownEarly) griddepcontrol_wait();
+    if (Config::kFp8 && kLoadsWeights && turn == 0 && !is_first) weights.prefetch_row_scales();
+    int k_block = work.k_begin + turn;
 #pragma unroll 1
-    for (int k_block = work.k_begin; k_block < work.k_end; ++k_block) {
+    for (; k_block < work.k_end; k_block += warps) {
       mbarrier_wait(smem.empty(pipeline.stage), pipeline.phase ^ 1);
       if (elect_one_sync()) {
         if constexpr (kLoadsTokens) tokens.load(smem, pipeline.stage, k_block);
         if constexpr (kLoadsWeights) weights.load(smem, pipeline.stage, k_block);
       }
       __syncwarp();
-      pipeline.advance(params.stages);
+      if constexpr (Config::kFused) {
+        const LoadedStage<Config> loaded{pipeline, uint32_t(work.first_token), work.panels,
+                                         record.group.k - k_block * Config::kBlockK};
+        if (!kConvertsLate) unconverted = loaded;
+        if (unconverted.panels > 0) unconverted.convert(smem);
+        unconverted = loaded;
+      }
+      pipeline.advance(params.stages, warps);
     }
+    turn = k_block - work.k_end;
   }
+  if (is_first) smem.wait_for_set_up();
+  if (Config::kFused && kConvertsLate && unconverted.panels > 0) unconverted.convert(smem);
 }
 
 // Brings the start of a tile's weights into L2, while the launch before is still running and the

@@ -8,10 +8,19 @@
 namespace wgmma {
 
 template <typename Config>
-struct WorkScheduler : StreamKScheduler<Config> {
-  DEVICE explicit WorkScheduler(const typename Config::Params& params)
-      : StreamKScheduler<Config>(params, {clusterid(), nclusterid()},
-                                 {cluster_ctarank(), cluster_nctarank()}) {}
-};
+DEVICE auto tiles_of(const typename Config::Params& params) {
+  const Share worker{clusterid(), nclusterid()}, split{cluster_ctarank(), cluster_nctarank()};
+  if constexpr (Config::kForm == Form::dense) {
+    return DenseTiles<Config>(params, worker, split);
+  } else {
+    return TileScheduler<Config>(params.table, worker, split);
+  }
+}
+
+template <typename Config>
+DEVICE auto scheduler_of(const typename Config::Params& params) {
+  using Tiles = decltype(tiles_of<Config>(params));
+  return StreamKScheduler<Config, Tiles>(params.stream_k, tiles_of<Config>(params));
+}
 
 }  // namespace wgmma

@@ -1,10 +1,11 @@
 // Split-K among the warpgroups of a CTA and the CTAs of a cluster. Each CTA has just one tile.
 //
-// Each of the n parts of K owns every n-th panel of the output. All send their partial sums to the
-// owner's smem, and the owner adds them in the order of the parts, so the bits never vary.
+// Two warpgroups first swap halves of their panels through smem. A warp's panels then fall into up
+// to four runs, which the CTAs of the cluster own in turn. The same warp of every other CTA sends
+// its run to the owner, which adds the parts in a fixed order, so the bits never vary.
 #pragma once
 
-#include "epilogue/warp.cuh"
+#include "epilogue/store.cuh"
 #include "wgmma/scheduler.cuh"
 
 namespace wgmma {
@@ -19,173 +20,156 @@ template <typename Config>
 class SplitK {
  public:
   DEVICE SplitK(const typename Config::Params& params, Smem<Config> smem)
-      : smem_(smem), buffer_offset_(params.buffer_offset) {}
+      : params_(params), smem_(smem) {}
 
-  static DEVICE uint32_t parts() { return cluster_nctarank() * kKWarpgroups; }
+  static DEVICE bool is_split() { return Config::kKWarpgroups > 1 || cluster_nctarank() > 1; }
 
-  // Every warp calls this once the mbarriers are initialized.
+  // Every consumer warp calls this once the mbarriers are initialized.
   DEVICE void begin() const {
     if (cluster_nctarank() > 1 && !reuses_stages()) cluster_arrive_relaxed();
   }
 
-  // Every warp must call this before it exits. The next two functions do so for a consumer.
+  // Every warp must call this before it exits. `reduce_and_store` does so for a consumer.
   DEVICE void wait_for_buffers(bool is_consumer) const {
     if (cluster_nctarank() == 1) {
-      if (kKWarpgroups > 1 && is_consumer && reuses_stages()) {
+      if (Config::kKWarpgroups > 1 && is_consumer && reuses_stages()) {
         bar_sync<Config::kConsumerWarps * kWarpSize>(kConsumersBarrier);
       }
       return;
     }
     // Producers could arrive at the start, but under compute-sanitizer that hangs.
-    if (reuses_stages()) {
-      fence_release_shared_cta();
-      cluster_arrive_relaxed();
-    }
+    if (reuses_stages()) fence_release_shared_cta();
+    if (reuses_stages() || !is_consumer) cluster_arrive_relaxed();
     cluster_wait();
   }
 
-  DEVICE void reduce_and_store(const typename Config::Accumulators& acc, const Work& work,
+  DEVICE void reduce_and_store(typename Config::Accumulators& acc, const Work& work,
                                const WarpEpilogue<Config>& epilogue) const {
-    const auto [lane, row_warp, k_warpgroup] = place();
-    const uint32_t part = cluster_ctarank() * kKWarpgroups + k_warpgroup;
-    const uint32_t slots = smem_.base + buffer_offset_ + row_warp * kWarpBytes + lane * 16;
-    const uint32_t barriers = smem_.partials_full(row_warp / kWarpgroupWarps * kKWarpgroups);
+    // Read afresh, so that nothing that follows from it holds a register through the main loop.
+    const uint32_t thread = fresh_thread_index();
+    const uint32_t lane = thread % kWarpSize, warp = uniform(thread / kWarpSize);
+    const int first = Config::kKWarpgroups > 1 ? warp / Config::kRowWarps * kPanels : 0;
+    const int panels = Config::kForm == Form::dense ? kPanels : work.panels - first;
+    const ScalesInLanes<Config, kPanels> scales(epilogue, first);
+    const uint32_t buffer = smem_.base + params_.buffer_offset + lane * 16;
     wait_for_buffers(true);
-    const uint32_t owned = send(acc, work.panels, part, slots, barriers);
-
-    arrive_and_wait(barriers, k_warpgroup, owned * (parts() - kKWarpgroups) * kWarpBytes);
-    add_and_store(epilogue, owned, part, slots + k_warpgroup * parts() * kSlotBytes, lane);
-  }
-
-  // With two parts, a select finds the owned panel of each pair, so it can stay in registers.
-  // Narrow stores need too many registers for that. The buffer is [pair][owning warpgroup][row
-  // warp][lane].
-  DEVICE void swap_and_store(const typename Config::Accumulators& acc, const Work& work,
-                             const WarpEpilogue<Config>& epilogue) const {
-    const auto [lane, row_warp, k_warpgroup] = place();
-    constexpr int kPairs = ceil_div(Config::kPanels, 2), kPairBytes = kKWarpgroups * kSlotBytes;
-    const uint32_t part = kKWarpgroups > 1 ? k_warpgroup : cluster_ctarank();
-    const uint32_t slots = smem_.base + buffer_offset_ + row_warp * kWarpBytes + lane * 16;
-    const uint32_t barriers = smem_.partials_full(row_warp / kWarpgroupWarps * kKWarpgroups);
-    const uint32_t others =
-        kKWarpgroups > 1 ? slots + (part ^ 1) * kSlotBytes : mapa(slots, part ^ 1);
-    wait_for_buffers(true);
-    float kept[kPairs][4];
-    float2 scales[kPairs];
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const float *even = acc + pair * 8, *odd = pair * 2 + 1 < Config::kPanels ? even + 4 : even;
-      float sent[4];
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        kept[pair][index] = part ? odd[index] : even[index];
-        sent[index] = part ? even[index] : odd[index];
-      }
-      if constexpr (kKWarpgroups > 1) {
-        st_shared_sums(others + pair * kPairBytes, sent);
-      } else {
-        st_async_v4(others + pair * kPairBytes, sent, mapa(barriers, part ^ 1));
-      }
-      scales[pair] = epilogue.load_panel_scales(pair * 2 + part, lane);
+    if constexpr (Config::kKWarpgroups > 1) swap_halves(acc, buffer, warp);
+    if (Config::kKWarpgroups > 1 && cluster_nctarank() == 1) {
+      return store_panels<kPanels>(acc, first, panels, epilogue, scales, lane);
     }
-    arrive_and_wait(barriers, k_warpgroup, kKWarpgroups > 1 ? 0 : kPairs * kWarpBytes);
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      add_shared_sums(kept[pair], slots + k_warpgroup * kSlotBytes + pair * kPairBytes);
-      epilogue.store(pair * 2 + part, kept[pair], scales[pair], lane);
-    }
+    exchange(acc, panels, buffer + kSwapBytes, warp);
+    add_and_store<0>(acc, first, panels, buffer + kSwapBytes, warp, epilogue, scales, lane);
   }
 
  private:
-  static constexpr int kKWarpgroups = Config::kKWarpgroups;
-  // Tiles whose warpgroups split K store directly, so they use no other named barrier.
-  static constexpr int kConsumersBarrier = 1;
-  // The buffer is [owned panel][owning warpgroup][sending part][row warp][lane].
-  static constexpr int kWarpBytes = kWarpSize * 16;
-  static constexpr int kSlotBytes = Config::kRowWarps * kWarpBytes;
+  // What a warp has after the swap.
+  static constexpr int kPanels = ceil_div(Config::kPanels, Config::kKWarpgroups);
+  static constexpr int kPanelBytes = kWarpSize * 16, kWarpBytes = kPanels * kPanelBytes;
+  static constexpr int kRuns = kPanels >= 12 && kPanels % 4 == 0 ? 4 : kPanels >= 4 ? 2 : 1;
+  static constexpr int kRunPanels = ceil_div(kPanels, kRuns), kRunBytes = kRunPanels * kPanelBytes;
+  // The buffer is [warp][panel][lane] for the swap, then [owned run][sender][panel][lane].
+  static constexpr int kSwapBytes =
+      (Config::kKWarpgroups > 1) * Config::kConsumerWarps * kWarpBytes;
 
-  struct Place {
-    uint32_t lane, row_warp, k_warpgroup;
+  DEVICE bool reuses_stages() const { return params_.buffer_offset == Smem<Config>::kStagesAt; }
+
+  // The first kPanels of `acc` become the sums of this warpgroup's half of the tile.
+  static DEVICE void swap_halves(typename Config::Accumulators& acc, uint32_t buffer,
+                                 uint32_t warp) {
+    static_assert(Config::kKWarpgroups == 2 && Config::kRowWarpgroups == 1);
+    const bool keeps_upper = warp >= Config::kRowWarps;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      float* lower = acc + panel * 4;
+      const float* upper = kPanels + panel < Config::kPanels ? lower + kPanels * 4 : lower;
+      float sent[4];
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        sent[index] = keeps_upper ? lower[index] : upper[index];
+        lower[index] = keeps_upper ? upper[index] : lower[index];
+      }
+      st_shared_sums(buffer + (warp ^ Config::kRowWarps) * kWarpBytes + panel * kPanelBytes, sent);
+    }
+    bar_sync<2 * kWarpSize>(kFirstSwapBarrier + warp % Config::kRowWarps);
+    add<kPanels>(acc, buffer + warp * kWarpBytes);
+  }
+
+  static DEVICE constexpr int panels_in(int run) {
+    return run < kRuns - 1 ? kRunPanels : kPanels - run * kRunPanels;
+  }
+
+  struct Home {
+    uint32_t owner, slots;
   };
 
-  // Read afresh, so that nothing that follows from it holds a register through the main loop.
-  static DEVICE Place place() {
-    const uint32_t thread = fresh_thread_index(), warp = thread / kWarpSize;
-    if constexpr (kKWarpgroups == 1) return {thread % kWarpSize, warp, 0};
-    return {thread % kWarpSize, warp % Config::kRowWarps, warp / Config::kRowWarps};
+  DEVICE Home home_of(uint32_t inbox, uint32_t warp, int run) const {
+    // The warps start at different owners, since one CTA cannot receive from all others at once.
+    const uint32_t index = warp * kRuns + (run + warp) % kRuns, owned = params_.split.divide(index);
+    return {index - owned * params_.split.value,
+            inbox + owned * (params_.split.value - 1) * kRunBytes};
   }
 
-  DEVICE bool reuses_stages() const { return buffer_offset_ == Smem<Config>::kStagesAt; }
-
-  // Says that this warp has sent its sums, and waits for those of its own panels.
-  static DEVICE void arrive_and_wait(uint32_t barriers, uint32_t k_warpgroup,
-                                     uint32_t remote_bytes) {
-    const uint32_t own_barrier = barriers + k_warpgroup * kBarrierBytes;
-    if (lane_index() == 0) mbarrier_expect_tx(own_barrier, remote_bytes);
-    __syncwarp();
+  // Sends the runs that other CTAs own, and waits for the parts of this CTA's.
+  DEVICE void exchange(const float* acc, int panels, uint32_t inbox, uint32_t warp) const {
+    const uint32_t rank = cluster_ctarank(), barrier = smem_.partials_full(warp);
+    uint32_t owned_bytes = 0;
 #pragma unroll
-    for (int local = 0; local < kKWarpgroups; ++local) {
-      mbarrier_arrive_as_warp(barriers + local * kBarrierBytes);
-    }
-    __syncwarp();
-    mbarrier_wait_cluster(own_barrier, 0);
-  }
-
-  // Returns how many panels this part owns.
-  static DEVICE uint32_t send(const typename Config::Accumulators& acc, uint32_t panels,
-                              uint32_t part, uint32_t slots, uint32_t barriers) {
-    uint32_t owner = 0, owned = 0, first_slot = slots + part * kSlotBytes;
-#pragma unroll
-    for (int panel = 0; panel < Config::kPanels; ++panel) {
-      if (panel >= panels) break;
-      const uint32_t rank = owner / kKWarpgroups, local = panel % kKWarpgroups;
-      const uint32_t address = first_slot + local * parts() * kSlotBytes;
-      const float* four = acc + panel * 4;
-      if (rank == cluster_ctarank()) {
-        st_shared_sums(address, four);
-      } else {
-        st_async_v4(mapa(address, rank), four, mapa(barriers + local * kBarrierBytes, rank));
+    for (int run = 0; run < kRuns; ++run) {
+      if (run * kRunPanels >= panels) break;
+      const auto [owner, slots] = home_of(inbox, warp, run);
+      if (owner == rank) {
+        owned_bytes += panels_in(run) * kPanelBytes;
+        continue;
       }
-      owned += owner == part;
-      if (++owner == parts()) {
-        owner = 0;
-        first_slot += kKWarpgroups * parts() * kSlotBytes;
+      const uint32_t slot = mapa(slots + (rank - (rank > owner)) * kRunBytes, owner);
+#pragma unroll
+      for (int at = 0; at < kRunPanels; ++at) {
+        if (at >= panels_in(run)) break;
+        st_async_v4(slot + at * kPanelBytes, acc + (run * kRunPanels + at) * 4,
+                    mapa(barrier, owner));
       }
     }
-    return owned;
+    if (owned_bytes == 0) return;
+    if (elect_one_sync())
+      mbarrier_arrive_expect_tx(barrier, owned_bytes * (params_.split.value - 1));
+    __syncwarp();
+    mbarrier_wait_cluster(barrier, 0);
   }
 
-  static DEVICE void add_and_store(const WarpEpilogue<Config>& epilogue, uint32_t owned,
-                                   uint32_t part, uint32_t slots, uint32_t lane) {
-    // Panels are taken several at a time, so that their latencies overlap.
-    constexpr int kAtOnce = Config::kPanels > 8 ? 4 : Config::kPanels > 2 ? 2 : 1;
-    const uint32_t panel_bytes = kKWarpgroups * parts() * kSlotBytes;
+  template <int kRun>
+  DEVICE void add_and_store(const float* acc, int first, int panels, uint32_t inbox, uint32_t warp,
+                            const WarpEpilogue<Config>& epilogue,
+                            const ScalesInLanes<Config, kPanels>& scales, uint32_t lane) const {
+    constexpr int kFirst = kRun * kRunPanels,
+                  kCount = kRun < kRuns - 1 ? kRunPanels : kPanels - kFirst;
+    if (kFirst >= panels) return;
+    if (const auto [owner, slots] = home_of(inbox, warp, kRun); owner == cluster_ctarank()) {
+      float sums[kCount * 4] = {};
+      uint32_t sender = 0;
 #pragma unroll 1
-    for (uint32_t first = 0; first < owned; first += kAtOnce) {
-      float sums[kAtOnce][4] = {};
-      float2 scales[kAtOnce];
+      do {
+        add<kCount>(sums, slots + sender * kRunBytes);
+      } while (++sender < params_.split.value - 1);
 #pragma unroll
-      for (int at = 0; at < kAtOnce; ++at) {
-        scales[at] = epilogue.load_panel_scales((first + at) * parts() + part, lane);
-      }
-#pragma unroll 2
-      for (uint32_t sender = 0; sender < parts(); ++sender) {
-#pragma unroll
-        for (int at = 0; at < kAtOnce; ++at) {
-          add_shared_sums(sums[at],
-                          slots + min(first + at, owned - 1) * panel_bytes + sender * kSlotBytes);
-        }
-      }
-      // A panel past the last has no token inside the tile, so nothing of it is stored.
-#pragma unroll
-      for (int at = 0; at < kAtOnce; ++at) {
-        epilogue.store((first + at) * parts() + part, sums[at], scales[at], lane);
-      }
+      for (int index = 0; index < kCount * 4; ++index) sums[index] += acc[kFirst * 4 + index];
+      const auto scales_of = [&](int panel) { return scales.of_panel(panel); };
+      epilogue.template store_several<kCount>(kFirst, sums, scales_of, lane, first);
+    }
+    if constexpr (kRun + 1 < kRuns) {
+      add_and_store<kRun + 1>(acc, first, panels, inbox, warp, epilogue, scales, lane);
     }
   }
 
+  template <int kCount>
+  static DEVICE void add(float* acc, uint32_t address) {
+#pragma unroll
+    for (int panel = 0; panel < kCount; ++panel) {
+      add_shared_sums(acc + panel * 4, address + panel * kPanelBytes);
+    }
+  }
+
+  const typename Config::Params& params_;
   const Smem<Config> smem_;
-  const uint32_t buffer_offset_;
 };
 
 }  // namespace wgmma

@@ -3,7 +3,6 @@
 // The last warpgroup fills a ring of stages in smem. The others, the consumers, dequantize weights
 // in registers, run wgmma and write the output. CTAs are persistent, so the ring refills during an
 // epilogue. docs/hopper.md has a picture.
-#include "wgmma/converter.cuh"
 #include "wgmma/gather.cuh"
 #include "wgmma/main_loop.cuh"
 #include "wgmma/producers.cuh"
@@ -46,9 +45,9 @@ struct Options : ProblemOptions {
 using Config = WgmmaConfig<Options>;
 using Params = Config::Params;
 
-// A kernel with a prepass lets no launch start early, not even its own reduce.cu. The next call
-// probably has a prepass too, whose CTAs would crowd onto the few idle SMs and run slower there.
-// But what follows the experts of a long prompt has CTAs for every SM.
+// A kernel with a prepass lets the next launch start only after its main loop. That is probably a
+// prepass too, whose CTAs would otherwise all go to the few idle SMs. But what follows the experts
+// of a long prompt has CTAs for every SM.
 DEVICE void wait_for_previous_launch() {
   constexpr bool kManyTokens =
       Config::kGathered || (Config::kFp8 && Config::kForm == Form::experts);
@@ -72,17 +71,31 @@ DEVICE auto weight_reader(const WeightRows<Config>& rows, int k,
   }
 }
 
+// The last consumers, which take no part in `prefetch_weights`.
+DEVICE bool initializes_barriers(int warp) { return warp / 2 == Config::kConsumerWarps / 2 - 1; }
+
+DEVICE void begin_consuming(Smem<Config> smem, const SplitK<Config>& split_k) {
+  if (!initializes_barriers(uniform(fresh_thread_index() / kWarpSize))) smem.wait_for_set_up();
+  split_k.begin();
+  if constexpr (Config::kFp8) {
+    constexpr int kThreads = Config::kConsumerWarps * kWarpSize;
+    fill_fp8_table(smem.fp8_table(), kThreads);
+    bar_sync<kThreads>(kConsumersBarrier);
+  }
+}
+
 template <typename Config>
 DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Config> split_k,
                               int warp) {
   const int row_warp = warp % Config::kRowWarps;
   const int k_warpgroup = Config::kKWarpgroups > 1 ? warp / Config::kRowWarps : 0;
-  WorkScheduler<Config> scheduler(params);
-  MainLoop<Config> main_loop(smem, params.stages, k_warpgroup);
+  auto scheduler = scheduler_of<Config>(params);
+  MainLoop<Config> main_loop(params, smem, k_warpgroup);
   bool is_first = true;
   for (Work work; scheduler.next(work); is_first = false) {
     const auto& record = params.table[work.group];
     const Group& group = record.group;
+    if (is_first) begin_consuming(smem, split_k);
     if (Config::kTilesKnownEarly && is_first) {
       // An FP8 kernel seldom fits on an SM beside its prepass, so it starts too late to gain.
       if constexpr (!Config::kFp8) prefetch_weights<Config>(group, work);
@@ -92,10 +105,9 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
     auto scales = load_token_scales(epilogue, smem);
     typename Config::Accumulators acc = {};
     main_loop.run(acc, work, weight_reader({work, row_warp}, group.k, epilogue, smem));
+    if constexpr (Config::kPrepass) pdl_wait_and_trigger();
 
-    if (Config::kWideStores && split_k.parts() == 2) {
-      return split_k.swap_and_store(acc, work, epilogue);
-    } else if (Config::kKWarpgroups > 1 || split_k.parts() > 1) {
+    if (split_k.is_split()) {
       return split_k.reduce_and_store(acc, work, epilogue);
     } else if (Config::kCanStream && work.slot >= 0) {
       store_partials<Config>(acc, work, params.stream_k);
@@ -105,6 +117,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
       store_directly(acc, work, epilogue, scales);
     }
   }
+  if (is_first) begin_consuming(smem, split_k);
   main_loop.join_fragments();
   // The staging buffer must outlive the stores that read it.
   if constexpr (Config::kStagingTokens > 0) tma_store_wait_read();
@@ -112,31 +125,49 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
 }
 
 // mbarrier.init runs on the uniform datapath, so lanes would take turns at it, with a fence each.
-// One lane of each of several warps is much faster.
-DEVICE void set_up(const Params& params, Smem<Config> smem, int warp) {
+// One lane of each of two warps is much faster.
+DEVICE void set_up(const Params& params, Smem<Config> smem, bool is_last_warp) {
   constexpr int kStages = Config::kMaxStages;
-  constexpr int kTokenArrivals = Config::kFused      ? kConverterWarps * kWarpArrivals
-                                 : Config::kGathered ? kWarpArrivals
-                                                     : 1;
+  constexpr int kTokenArrivals = Config::kFused || Config::kGathered ? kWarpArrivals : 1;
   if (elect_one_sync()) {
-    if (warp == 0) {
-      mbarrier_init_array<kStages>(smem.full(0), 1 + kTokenArrivals);
-    } else if (warp == 1) {
+    if (is_last_warp) {
+      if constexpr (Config::kForm == Form::experts) {
+        GlobalAddress(params.table[0].group.offsets).prefetch();
+      }
       mbarrier_init_array<kStages>(smem.empty(0), Config::kRowWarps * kWarpArrivals);
-    } else if (warp == 2) {
-      mbarrier_init_array<Config::kConsumerWarps / kWarpgroupWarps>(
-          smem.partials_full(0), Config::kKWarpgroups * kWarpgroupWarps * kWarpArrivals);
-    } else if (warp == 3 && (Config::kFused || Config::kGathered)) {
-      mbarrier_init_array<kStages>(smem.landed(0), Config::kGathered ? kGatherThreads : 1);
-    } else if (warp == 4 && Config::kForm != Form::list) {
-      for (const TensorMap& map : params.table[0].maps) prefetch_tensormap(map);
-    } else if (warp == 5 && Config::kForm == Form::experts) {
-      GlobalAddress(params.table[0].group.offsets).prefetch();
+      mbarrier_init_array<Config::kConsumerWarps>(smem.partials_full(0), 1);
+    } else {
+      if constexpr (Config::kForm != Form::list) {
+        for (const TensorMap& map : params.table[0].maps) prefetch_tensormap(map);
+      }
+      mbarrier_init_array<kStages>(smem.full(0), 1 + kTokenArrivals);
+      if constexpr (Config::kFused || Config::kGathered) {
+        mbarrier_init_array<kStages>(smem.landed(0), Config::kGathered ? kGatherThreads : 1);
+      }
     }
   }
   __syncwarp();
-  if constexpr (Config::kFp8) fill_fp8_table(smem.fp8_table());
-  __syncthreads();
+}
+
+template <typename Config>
+DEVICE void run_producer_warpgroup(const Params& params, Smem<Config> smem, uint32_t warp) {
+  // Only the smallest tiles use a stage up so fast that a second pair of warps pays.
+  constexpr int kTurns = Config::kKWarpgroups > 1 && Config::kBlockM <= 64 ? 2 : 1;
+  if constexpr (Config::kFused) {
+    run_producer_warp<Config, true, true>(params, smem, warp, kWarpgroupWarps);
+  } else if constexpr (Config::kGathered) {
+    if (warp == 0) return run_producer_warp<Config, true, false>(params, smem, 0, 1);
+    smem.wait_for_set_up();
+    if (warp <= kGatherWarps) return run_gather_warp(params, smem, warp - 1);
+    run_fence_warp(params, smem);
+  } else if (warp >= 2 * kTurns) {
+    smem.wait_for_set_up();
+  } else if (warp % 2 == 0) {
+    // With a warp each for weights and tokens, a stage is refilled sooner.
+    run_producer_warp<Config, true, false>(params, smem, warp / 2, kTurns);
+  } else {
+    run_producer_warp<Config, false, true>(params, smem, warp / 2, kTurns);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
@@ -144,31 +175,18 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   extern __shared__ __align__(1024) uint8_t smem_buffer[];
   const Smem<Config> smem{uniform(smem_address(smem_buffer))};
   const int warp = warp_index();
-  set_up(params, smem, warp);
   const SplitK<Config> split_k(params, smem);
-  split_k.begin();
+  if (initializes_barriers(warp)) set_up(params, smem, warp % 2);
   // Otherwise each warp that reads global memory waits once it has found its first tile.
   if constexpr (!Config::kTilesKnownEarly) wait_for_previous_launch();
 
   if (warp < Config::kConsumerWarps) {
     if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_inc<Config::kConsumerRegisters>();
+    if (initializes_barriers(warp)) smem.wait_for_set_up();
     run_consumer_warp(params, smem, split_k, warp);
   } else {
     if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_dec<Config::kProducerRegisters>();
-    const int role = warp - Config::kConsumerWarps;
-    if (role == 0) {
-      run_producer_warp<Config, true, Config::kFused>(params, smem);
-    } else if constexpr (Config::kFused) {
-      run_converter_warp(params, smem, role - 1);
-    } else if constexpr (Config::kGathered) {
-      if (role <= kGatherWarps) {
-        run_gather_warp(params, smem, role - 1);
-      } else {
-        run_fence_warp(params, smem);
-      }
-    } else if (role == 1) {
-      run_producer_warp<Config, false, true>(params, smem);
-    }
+    run_producer_warpgroup(params, smem, warp - Config::kConsumerWarps);
     split_k.wait_for_buffers(false);
   }
 }
