@@ -49,9 +49,9 @@ def has_wide_stores(problem: Problem) -> bool:
     return aligned and problem.epilogue.out_format != "fp32"
 
 
-def atom_rows_spanned(block_n: int) -> int:
-    """The most rows of scale atoms under a tile, which may start inside an atom."""
-    return ceil_div(block_n + ATOM_ROWS - math.gcd(block_n, ATOM_ROWS), ATOM_ROWS)
+def atom_rows_spanned(block_n: int, step: int | None = None) -> int:
+    """The most rows of scale atoms under a tile. It starts at a multiple of `step or block_n`."""
+    return ceil_div(block_n + ATOM_ROWS - math.gcd(step or block_n, ATOM_ROWS), ATOM_ROWS)
 
 
 def smem_against_crowding(ctas: int, target: Target) -> int:

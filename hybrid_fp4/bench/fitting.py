@@ -29,6 +29,9 @@ from hybrid_fp4.dispatch import registry
 _PRIOR_WEIGHT = 0.02
 # An error beyond this share of a time counts only linearly, so that outliers do not steer the fit.
 _OUTLIER = 0.03
+# Kernels whose estimates differ by about this share both count as chosen, so the loss is smooth.
+_TIE = 0.015
+_CHOICE_WEIGHT = 8
 
 
 class Sample(NamedTuple):
@@ -73,7 +76,8 @@ def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:
     """Changes `tables` in place. The samples are of one back end.
 
     Only the ranking within a problem matters. So the error that all of a problem's kernels share
-    counts little, and a kernel counts less the further it is from winning.
+    counts little, and a kernel counts less the further it is from winning. What the choice
+    loses against the best kernel counts most.
     """
     from scipy.optimize import least_squares
 
@@ -81,7 +85,12 @@ def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:
     start = np.log([getattr(table, name) for table, name in slots])
     measured = np.log([sample.microseconds for sample in samples])
     weights, contest_of = np.zeros(len(samples)), np.zeros(len(samples), dtype=int)
+    rivals = []
     for index, members in enumerate(_by_problem(samples)):
+        exact = [at for at in members if not samples[at].kernel.rounds_to_fp8]
+        rivals += [
+            np.array(kernels) for kernels in dict.fromkeys(map(tuple, (exact, members))) if kernels
+        ]
         contest_of[members] = index
         for in_fp8 in {samples[at].kernel.rounds_to_fp8 for at in members}:
             alike = [at for at in members if samples[at].kernel.rounds_to_fp8 == in_fp8]
@@ -90,10 +99,12 @@ def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:
     def residuals(logs: np.ndarray) -> np.ndarray:
         for (table, name), value in zip(slots, np.exp(logs).tolist(), strict=True):
             setattr(table, name, value)
-        errors = np.log([sample.estimate() for sample in samples]) - measured
+        estimated = np.log([sample.estimate() for sample in samples])
+        losses = [_CHOICE_WEIGHT * _loss_of_choice(estimated[at], measured[at]) for at in rivals]
+        errors = estimated - measured
         shared = np.bincount(contest_of, errors * weights) / np.bincount(contest_of, weights)
         errors -= 0.7 * shared[contest_of]
-        return np.concatenate([errors * weights, _PRIOR_WEIGHT * (logs - start)])
+        return np.concatenate([errors * weights, losses, _PRIOR_WEIGHT * (logs - start)])
 
     bounds = start - 3, start + 3
     found = least_squares(
@@ -101,6 +112,12 @@ def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:
     )
     for (table, name), log in zip(slots, found.x, strict=True):
         setattr(table, name, float(f"{math.exp(log):.3g}"))
+
+
+def _loss_of_choice(estimated: np.ndarray, measured: np.ndarray) -> float:
+    """All three are logarithms of times."""
+    chosen = np.exp((estimated.min() - estimated) / _TIE)
+    return float(np.average(measured - measured.min(), weights=chosen))
 
 
 def regrets(samples: Sequence[Sample]) -> list[float]:

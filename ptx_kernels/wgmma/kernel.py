@@ -17,15 +17,17 @@ from hybrid_fp4.ptx_kernels.wgmma.tile import WIDTH_STEP, TileConfig
 class WgmmaKernel(PtxKernel):
     tile: TileConfig
     split: int = 1
-    """CTAs in a cluster, which split the K of one tile."""
+    """CTAs in a cluster, which split the K of one tile, or of their tiles' overlap."""
     streams: bool = False
     """Stream-K for the tiles that do not fill a wave."""
 
     @property
     def name(self) -> str:
-        block_m, weight_rows, route = self.tile
+        block_m, weight_rows, route, overlaps = self.tile
         name = f"{'wgmma' if self.tile.uses_wgmma else 'mma'}_{block_m}x{weight_rows}"
         name += f"_{route}" * (route != "plain")
+        if overlaps:
+            return name + "_overlap"
         return name + f"_k{self.split}" * (self.split > 1) + "_streamk" * self.streams
 
     @property
@@ -58,8 +60,8 @@ class WgmmaKernel(PtxKernel):
             return reason
         if self.tile.stages(problem, target) < self.tile.fewest_stages:
             return "too few stages of the tile fit in smem"
-        if self.streams and problem.form != "dense":
-            return "stream-K is for plain and dual GEMMs"
+        if (self.streams or self.tile.overlaps) and problem.form != "dense":
+            return "stream-K and overlapping tiles are for plain and dual GEMMs"
         return None
 
     def can_quantize_out(self, problem: Problem, target: Target) -> bool:
@@ -104,7 +106,14 @@ TILES = (
 
 def _ways_to_split(tile: TileConfig) -> list[WgmmaKernel]:
     kernels = [WgmmaKernel(tile, split) for split in time_model.BUSY_SHARE]
-    return kernels + [WgmmaKernel(tile, streams=True)] * (tile.k_warpgroups == 1)
+    if tile.k_warpgroups == 1:
+        kernels.append(WgmmaKernel(tile, streams=True))
+    # Of two warpgroups one works alone half the time, which only wide MMAs make up for. The widest
+    # leave too few registers.
+    fewest_warpgroups = 2 if 112 <= tile.block_m <= 224 else 3
+    if tile.uses_wgmma and tile.row_warpgroups >= fewest_warpgroups:
+        kernels.append(WgmmaKernel(tile._replace(overlaps=True), split=2))
+    return kernels
 
 
 FAMILY = Family(

@@ -9,7 +9,6 @@ from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels import prepass
 from hybrid_fp4.ptx_kernels.groups import (
     ProgramBuilder,
-    atom_rows_spanned,
     has_wide_stores,
     problem_defines,
 )
@@ -36,7 +35,7 @@ def describe(
         [prepass.describe(conversion, problem, target, builder, groups)] if conversion else []
     )
 
-    schedule = Schedule(tile.block_m, tile.block_n(problem))
+    schedule = Schedule(tile.block_m, tile.cluster_n(problem))
     staging_tokens = tile.staging_tokens(problem, target)
     records, tiles = [], 0
     for inputs in groups:
@@ -84,7 +83,7 @@ def _small_grid(problem: Problem, tile: TileConfig, split: int) -> Struct:
     """See `csrc/wgmma/dense_tiles.cuh`. Kernels for groups do not read it."""
     m, n, k = problem.shapes[0]
     token_tiles, k_blocks = ceil_div(m, tile.block_m), ceil_div(k, tile.block_k(problem))
-    tiles = token_tiles * ceil_div(n, tile.block_n(problem))
+    tiles = token_tiles * ceil_div(n, tile.cluster_n(problem))
     is_small = problem.count == 1 and token_tiles <= _BAND and tiles <= _MOST_SMALL_TILES
     return Struct(
         tiles=tiles * is_small,
@@ -92,7 +91,7 @@ def _small_grid(problem: Problem, tile: TileConfig, split: int) -> Struct:
         m=m,
         tile_tokens=tile.height(problem, m),
         k_blocks=k_blocks,
-        k_blocks_per_cta=ceil_div(k_blocks, split),
+        k_blocks_per_cta=k_blocks if tile.overlaps else ceil_div(k_blocks, split),
     )
 
 
@@ -172,6 +171,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "LOWEST_M": tile.heights(problem)[0],
         "ROW_WARPGROUPS": tile.row_warpgroups,
         "K_WARPGROUPS": tile.k_warpgroups,
+        "OVERLAPS": int(tile.overlaps),
         "MMAS_PER_GROUP": mmas_per_group,
         "GROUPS_IN_FLIGHT": groups_in_flight,
         "PERMUTED": int(tile.is_permuted(problem)),
@@ -182,8 +182,8 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "WHOLE_K_BLOCKS": int(all(k % tile.block_k(problem) == 0 for _, _, k in problem.shapes)),
         "WIDE_STORES": int(has_wide_stores(problem)),
         "STAGING_TOKENS": tile.staging_tokens(problem, target),
-        "CAN_STREAM": int(problem.form == "dense" and tile.k_warpgroups == 1),
-        "SFB_ATOM_ROWS": atom_rows_spanned(tile.block_n(problem)),
+        "CAN_STREAM": int(problem.form == "dense" and tile.k_warpgroups == 1 and not tile.overlaps),
+        "SFB_ATOM_ROWS": tile.atom_rows(problem),
         "MAX_STAGES": tile.stages(problem, target),
         "STAGE_BYTES": tile.stage_bytes(problem),
         "HEADER_BYTES": tile.header_bytes,

@@ -54,6 +54,8 @@ class TileConfig(NamedTuple):
     weight_rows: int
     """In a dual GEMM, gate and up rows together."""
     route: Route = "plain"
+    overlaps: bool = False
+    """Whether the tiles of two CTAs overlap by one warpgroup. See `csrc/wgmma/overlap.cuh`."""
 
     @property
     def row_warpgroups(self) -> int:
@@ -98,6 +100,15 @@ class TileConfig(NamedTuple):
 
     def block_n(self, problem: Problem) -> int:
         return self.weight_rows // (1 + problem.dual)
+
+    def cluster_n(self, problem: Problem) -> int:
+        """The columns that the CTAs of one cluster cover together."""
+        rows = self.weight_rows + self.overlaps * (self.weight_rows - WARPGROUP_ROWS)
+        return rows // (1 + problem.dual)
+
+    def atom_rows(self, problem: Problem) -> int:
+        step = WARPGROUP_ROWS // (1 + problem.dual) if self.overlaps else None
+        return atom_rows_spanned(self.block_n(problem), step)
 
     def widths(self, problem: Problem) -> range:
         """The MMA N sizes that are compiled. A tile runs the main loop of the first that fits.
@@ -155,7 +166,7 @@ class TileConfig(NamedTuple):
     def stage_bytes(self, problem: Problem) -> int:
         code_rows, atom_rows = (
             self.weight_rows,
-            (1 + problem.dual) * atom_rows_spanned(self.block_n(problem)),
+            (1 + problem.dual) * self.atom_rows(problem),
         )
         if self.route == "fused" and problem.a_format == "fp4":
             code_rows, atom_rows = code_rows + self.block_m, atom_rows + 2
@@ -171,7 +182,8 @@ class TileConfig(NamedTuple):
 
     def staging_tokens(self, problem: Problem, target: Target) -> int:
         """The tokens of one TMA store. 0 for a tile so small that direct stores end sooner."""
-        if self.block_m < 64 or self.k_warpgroups > 1 or not has_wide_stores(problem):
+        always_splits = self.k_warpgroups > 1 or self.overlaps
+        if self.block_m < 64 or always_splits or not has_wide_stores(problem):
             return 0
         whole, half = (
             self.stages(problem, target, tokens * self.block_n(problem) * 2)
@@ -182,7 +194,7 @@ class TileConfig(NamedTuple):
     def partial_bytes(self, problem: Problem, split: int) -> int:
         """The bytes of partial sums that a CTA receives when `split` CTAs share its tile."""
         panels = ceil_div(self.block_m // PANEL_TOKENS, self.k_warpgroups)
-        warps = self.consumers * _WARPGROUP_WARPS
+        warps = (1 if self.overlaps else self.consumers) * _WARPGROUP_WARPS
         runs = 4 if panels >= 12 and panels % 4 == 0 else 2 if panels >= 4 else 1
         swapped = warps * panels * (self.k_warpgroups > 1)
         received = ceil_div(warps * runs, split) * (split - 1) * ceil_div(panels, runs)

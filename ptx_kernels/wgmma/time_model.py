@@ -25,13 +25,16 @@ _TIMES = CONSTANTS["sm_90"]["wgmma"]
 def estimate(
     problem: Problem, target: Target, tile: TileConfig, split: int, streams: bool
 ) -> float:
-    block_n, parts = tile.block_n(problem), split * tile.k_warpgroups
+    block_n, parts = tile.cluster_n(problem), split * tile.k_warpgroups
     latency = _latency_per_block(problem, target, tile, split)
     runs = []
     for number, tokens, k in tiles_of(problem, tile.block_m, block_n):
         k_blocks = ceil_div(k, 128)
         per_block = _block_time(problem, tile, tokens, latency)
         main_loop = round_up(ceil_div(k_blocks, split), tile.k_warpgroups) * per_block
+        if tile.overlaps:
+            saved = _TIMES.overlap - _TIMES.overlap_unhidden / tile.consumers
+            main_loop = k_blocks * per_block * (1 - saved / tile.row_warpgroups)
         runs.append((number, main_loop + _tile_overhead(problem, tile, tokens, parts)))
     clusters = max(int(target.sms * BUSY_SHARE[split]) // split, 1)
     busy, after = makespan(runs, clusters), 0.0
@@ -133,6 +136,8 @@ def _tile_overhead(problem: Problem, tile: TileConfig, tokens: int, parts: int) 
     if parts == 1:
         per_sum = _TIMES.gated_sum if problem.dual else _TIMES.written_sum
         return _TIMES.tile + (per_sum + _TIMES.scaled_sum * (tile.route == "fp8")) * sums
+    if tile.overlaps:
+        return _TIMES.overlap_end + _TIMES.overlap_sum * sums
     split = parts // tile.k_warpgroups
     time = _TIMES.split + _TIMES.split_sum * sums / split
     if tile.k_warpgroups > 1:

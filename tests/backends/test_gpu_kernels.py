@@ -57,8 +57,9 @@ def main_loops():
     routes = {}
     for kernel in KERNELS:
         way = getattr(kernel, "split", 1), getattr(kernel, "streams", False)
-        route = getattr(getattr(kernel, "tile", None), "route", None)
-        routes.setdefault(kernel if way == (1, False) else (route, way), kernel)
+        tile = getattr(kernel, "tile", None)
+        is_own_loop = way == (1, False) or getattr(tile, "overlaps", False)
+        routes.setdefault(kernel if is_own_loop else (getattr(tile, "route", None), way), kernel)
     return list(routes.values())
 
 

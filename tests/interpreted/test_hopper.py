@@ -77,6 +77,10 @@ def test_every_tile_refills_its_stages(tile):
     check(kernel, case._replace(problem=problem._replace(shapes=shapes)), LATE)
 
 
+def overlapping(*tile):
+    return WgmmaKernel(TileConfig(*tile, overlaps=True), split=2)
+
+
 NARROW, WIDE, DEEP = TileConfig(48, 64), TileConfig(256, 128), TileConfig(128, 64)
 FUSED, FP8 = TileConfig(32, 128, "fused"), TileConfig(96, 128, "fp8")
 _PATHS = [
@@ -95,6 +99,10 @@ _PATHS = [
     # Conversions that lag a turn behind, and producers whose turns run on into the next tile.
     (WgmmaKernel(TileConfig(24, 64, "fused"), 2), dense(23, 72, 3872, a_format="bf16")),
     (WgmmaKernel(FUSED), experts(60, 136, 672, [1, 18, 50], a_format="bf16")),
+    # Overlapping tiles: the second past N, the shared rows cut by N, and a K of one block.
+    (overlapping(32, 256, "fused"), dense(30, 520, 1312, a_format="bf16", **EVERYTHING)),
+    (overlapping(96, 256, "fp8"), dense(100, 328, 416, gate="silu", a_row_scales=True)),
+    (overlapping(64, 192), dense(9, 315, 96, 2, a_format="fp16", out_format="fp32")),
     # A whole band of tiles takes the short cut to its place, and one more tile does not.
     (WgmmaKernel(FUSED), dense(250, 136, 32, a_format="bf16")),
     (WgmmaKernel(FUSED), dense(270, 136, 32, a_format="bf16")),

@@ -28,10 +28,16 @@ struct WgmmaConfig : Options, AccScaling<Options> {
   static_assert(!AccScaling<Options>::kFp8 || (Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kFused || (!Options::kPrepass && Options::kPermuted));
   static_assert(!Options::kGathered || (Options::kPrepass && Options::kForm == Form::experts));
+  static_assert(!Options::kOverlaps ||
+                (Options::kForm == Form::dense && Options::kKWarpgroups == 1));
   static_assert(Options::kBlockK == 128 || !Options::kPermuted, "K is permuted in blocks of 128");
 
   static constexpr int kWeightRows = Options::kRowWarpgroups * kWarpgroupRows;
   static constexpr int kBlockN = kWeightRows / Options::kMatrices;
+  // Where the second CTA of a cluster starts, in columns after the first. See overlap.cuh.
+  static constexpr int kSecondCtaAt =
+      Options::kOverlaps * (kBlockN - kWarpgroupRows / Options::kMatrices);
+  static constexpr int kClusterN = kSecondCtaAt + kBlockN;
   static constexpr int kRowWarps = Options::kRowWarpgroups * kWarpgroupWarps;
   static constexpr int kConsumerWarps = kRowWarps * Options::kKWarpgroups;
   static constexpr int kThreads = kConsumerWarps * kWarpSize + kWarpgroupThreads;
@@ -90,9 +96,9 @@ struct WgmmaConfig : Options, AccScaling<Options> {
     // Tiles of equal height can all load by one box, even where the MMAs keep their full width.
     constexpr uint32_t kStep = Options::kNarrowestMma < Options::kBlockM ? Options::kWidthStep : 1;
     return {.block_m = Options::kBlockM,
-            .block_n = kBlockN,
+            .block_n = kClusterN,
             .m_step = kStep,
-            .n_alignment = kBlockN,
+            .n_alignment = kClusterN,
             .lowest_m = Options::kLowestM};
   }
 };

@@ -37,7 +37,7 @@ class DenseTiles {
       const uint32_t column = grid.token_tiles.divide(index);
       tile.batch = tile.matrix = 0;
       tile.is_zero = false;
-      tile.first_column = column * Config::kBlockN;
+      tile.first_column = column * Config::kClusterN;
       tile.first_token = tile.token_begin =
           (index - column * grid.token_tiles.value) * grid.tile_tokens;
       tile.token_end = min(tile.first_token + grid.tile_tokens, grid.m);
@@ -47,7 +47,8 @@ class DenseTiles {
       Config::tiling().place_in_group(index, record.group, record.group.count > 1, tile);
     }
     tile.group = 0;
-    tile.k_begin = part_ * grid.k_blocks_per_cta;
+    tile.first_column += part_ * Config::kSecondCtaAt;
+    tile.k_begin = Config::kOverlaps ? 0 : part_ * grid.k_blocks_per_cta;
     tile.k_end = min(tile.k_begin + grid.k_blocks_per_cta, grid.k_blocks);
     return true;
   }

@@ -33,6 +33,17 @@ class MainLoop {
     }
   }
 
+  // Passes over stages that only the other warpgroups use.
+  DEVICE void skip(int stages) {
+#pragma unroll 1
+    for (; Config::kOverlaps && stages > 0; --stages, pipeline_.advance(stages_)) {
+      // An arrival before this would count towards the stage's previous use.
+      mbarrier_wait(smem_.full(pipeline_.stage), pipeline_.phase);
+      __syncwarp();
+      mbarrier_arrive_as_warp(smem_.empty(pipeline_.stage), lane_);
+    }
+  }
+
   // Call this after the last tile. Its condition is never true, but the compiler cannot know that.
   //
   // ptxas takes fragments that are in flight at the end of a loop to be live everywhere before it.

@@ -78,7 +78,9 @@ class WeightLoader {
 
   DEVICE Scales scales_of(int which) const {
     const Group& group = record_.group;
-    return Scales(group.weights(which).scales, group.n, group.k, tile_.matrix, tile_.first_column,
+    // The second of two overlapping tiles may lie past N.
+    const int first = Config::kOverlaps ? min(tile_.first_column, group.n - 1) : tile_.first_column;
+    return Scales(group.weights(which).scales, group.n, group.k, tile_.matrix, first,
                   min(tile_.first_column + Config::kBlockN, group.n));
   }
 
@@ -192,7 +194,7 @@ DEVICE void prefetch_weights(const Group& group, const Tile& tile) {
   } else if (const int index = thread - Config::kWeightRows; index < kSfLines * Config::kMatrices) {
     const int byte = first_k / kAtomK * kAtomBytes + index / Config::kMatrices * kLineBytes;
     const uint8_t* atoms = atoms_of_row(group.weights(index % Config::kMatrices).scales, group.n,
-                                        group.k, tile.matrix, tile.first_column);
+                                        group.k, tile.matrix, min(tile.first_column, group.n - 1));
     if (byte < ceil_div(group.k, kAtomK) * kAtomBytes) GlobalAddress(atoms + byte).prefetch();
   }
 }

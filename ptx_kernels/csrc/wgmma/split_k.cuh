@@ -6,6 +6,7 @@
 #pragma once
 
 #include "epilogue/store.cuh"
+#include "wgmma/overlap.cuh"
 #include "wgmma/scheduler.cuh"
 
 namespace wgmma {
@@ -22,7 +23,9 @@ class SplitK {
   DEVICE SplitK(const typename Config::Params& params, Smem<Config> smem)
       : params_(params), smem_(smem) {}
 
-  static DEVICE bool is_split() { return Config::kKWarpgroups > 1 || cluster_nctarank() > 1; }
+  static DEVICE bool is_split() {
+    return Config::kKWarpgroups > 1 || Config::kOverlaps || cluster_nctarank() > 1;
+  }
 
   // Every consumer warp calls this once the mbarriers are initialized.
   DEVICE void begin() const {
@@ -54,11 +57,16 @@ class SplitK {
     const uint32_t buffer = smem_.base + params_.buffer_offset + lane * 16;
     wait_for_buffers(true);
     if constexpr (Config::kKWarpgroups > 1) swap_halves(acc, buffer, warp);
-    if (Config::kKWarpgroups > 1 && cluster_nctarank() == 1) {
+    const bool has_all_of_k = Config::kOverlaps
+                                  ? !is_in_overlap<Config>(warp)
+                                  : Config::kKWarpgroups > 1 && cluster_nctarank() == 1;
+    if (has_all_of_k) {
       return store_panels<kPanels>(acc, first, panels, epilogue, scales, lane);
     }
-    exchange(acc, panels, buffer + kSwapBytes, warp);
-    add_and_store<0>(acc, first, panels, buffer + kSwapBytes, warp, epilogue, scales, lane);
+    // The warps of other CTAs that have the same rows have the same number here.
+    const uint32_t number = Config::kOverlaps ? warp % kWarpgroupWarps : warp;
+    exchange(acc, panels, buffer + kSwapBytes, number);
+    add_and_store<0>(acc, first, panels, buffer + kSwapBytes, number, epilogue, scales, lane);
   }
 
  private:

@@ -20,6 +20,7 @@ struct Options : ProblemOptions {
   static constexpr int kLowestM = LOWEST_M;            // The least block_m with few experts.
   static constexpr int kRowWarpgroups = ROW_WARPGROUPS;  // Consumers with rows of their own.
   static constexpr int kKWarpgroups = K_WARPGROUPS;  // Consumers that split the K of the same rows.
+  static constexpr bool kOverlaps = OVERLAPS;        // See overlap.cuh.
   static constexpr int kMmasPerGroup = MMAS_PER_GROUP, kGroupsInFlight = GROUPS_IN_FLIGHT;
 
   static constexpr bool kPermuted = PERMUTED;  // The MMAs read tokens whose K is permuted.
@@ -104,7 +105,10 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
     const WarpEpilogue<Config> epilogue(group, record.fp8_scales, work, row_warp);
     auto scales = load_token_scales(epilogue, smem);
     typename Config::Accumulators acc = {};
-    main_loop.run(acc, work, weight_reader({work, row_warp}, group.k, epilogue, smem));
+    const Work own = share_of_k<Config>(work, warp);
+    main_loop.skip(own.k_begin - work.k_begin);
+    main_loop.run(acc, own, weight_reader({work, row_warp}, group.k, epilogue, smem));
+    main_loop.skip(work.k_end - own.k_end);
     if constexpr (Config::kPrepass) pdl_wait_and_trigger();
 
     if (split_k.is_split()) {
