@@ -115,7 +115,7 @@ def fit(samples: Sequence[Sample], tables: Sequence[SimpleNamespace]) -> None:
 
 
 def _loss_of_choice(estimated: np.ndarray, measured: np.ndarray) -> float:
-    """All three are logarithms of times."""
+    """The arguments are logarithms of times, and the result is that of a ratio."""
     chosen = np.exp((estimated.min() - estimated) / _TIE)
     return float(np.average(measured - measured.min(), weights=chosen))
 

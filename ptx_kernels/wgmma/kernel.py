@@ -53,7 +53,7 @@ class WgmmaKernel(PtxKernel):
                 return "only tokens from the prepass are gathered"
             if prepass.token_bytes(problem, 0) > 1 << 32:
                 return "a gather reaches only 4 GiB of tokens"
-        plain = self.tile._replace(route="plain")
+        plain = self.tile._replace(route="plain", overlaps=False)
         if self.tile.route == "permuted" and plain in TILES and plain.is_permuted(problem):
             return "the plain route permutes these tokens too"
         if self.tile.consumers == 4 and (reason := _lack_of_registers(self.tile, problem)):

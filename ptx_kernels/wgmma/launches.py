@@ -172,6 +172,7 @@ def _gemm_source(problem: Problem, target: Target, tile: TileConfig) -> Source:
         "ROW_WARPGROUPS": tile.row_warpgroups,
         "K_WARPGROUPS": tile.k_warpgroups,
         "OVERLAPS": int(tile.overlaps),
+        "SPLIT_RUNS": tile.split_runs,
         "MMAS_PER_GROUP": mmas_per_group,
         "GROUPS_IN_FLIGHT": groups_in_flight,
         "PERMUTED": int(tile.is_permuted(problem)),

@@ -19,9 +19,8 @@ _BARRIER_BYTES = 1024
 _FP8_TABLES_BYTES = FP8_TABLE_BYTES + 2048  # The tokens' scales follow the table.
 _MOST_STAGES = 12
 _EXPERT_BOX_ROWS = 32
-_LOWEST_TILE = (
-    64  # With a smaller block_m, tiles would spend most of their time repeating the dequantization.
-)
+# With a smaller block_m, tiles would spend most of their time repeating the dequantization.
+_LOWEST_TILE = 64
 
 Route = Literal["plain", "fused", "permuted", "fp8"]
 """How tokens reach the MMAs.
@@ -115,12 +114,10 @@ class TileConfig(NamedTuple):
 
         Where warpgroups split K, ptxas would serialize the MMAs of several loops.
         """
-        narrows = (
-            problem.form != "dense" and self.k_warpgroups == 1 and self.block_m % WIDTH_STEP == 0
-        )
-        narrowest = (
-            WIDTH_STEP * (1 if self.block_m <= _LOWEST_TILE else 2) if narrows else self.block_m
-        )
+        if problem.form == "dense" or self.k_warpgroups > 1 or self.block_m % WIDTH_STEP:
+            return range(self.block_m, self.block_m + 1)
+        # A tile for many tokens seldom gets so few that a loop for 16 would pay.
+        narrowest = WIDTH_STEP if self.block_m <= 64 else 2 * WIDTH_STEP
         return range(narrowest, self.block_m + 1, WIDTH_STEP)
 
     def heights(self, problem: Problem) -> range:
@@ -191,11 +188,21 @@ class TileConfig(NamedTuple):
         )
         return self.block_m if whole >= min(half, 4) else self.block_m // 2
 
+    @property
+    def _split_panels(self) -> int:
+        """What a warp has once warpgroups that split K have swapped halves."""
+        return ceil_div(self.block_m // PANEL_TOKENS, self.k_warpgroups)
+
+    @property
+    def split_runs(self) -> int:
+        """Into how many runs a warp cuts those panels, each of which one CTA adds up."""
+        panels = self._split_panels
+        return 4 if panels >= 12 and panels % 4 == 0 else 2 if panels >= 4 else 1
+
     def partial_bytes(self, problem: Problem, split: int) -> int:
-        """The bytes of partial sums that a CTA receives when `split` CTAs share its tile."""
-        panels = ceil_div(self.block_m // PANEL_TOKENS, self.k_warpgroups)
+        """The buffer of `csrc/wgmma/split_k.cuh`, in a cluster of `split` CTAs."""
+        panels, runs = self._split_panels, self.split_runs
         warps = (1 if self.overlaps else self.consumers) * _WARPGROUP_WARPS
-        runs = 4 if panels >= 12 and panels % 4 == 0 else 2 if panels >= 4 else 1
         swapped = warps * panels * (self.k_warpgroups > 1)
         received = ceil_div(warps * runs, split) * (split - 1) * ceil_div(panels, runs)
         return (swapped + received) * PANEL_TOKENS * _WARP_ROWS * 4

@@ -20,6 +20,9 @@ BUSY_SHARE = {1: 1.0, 2: 1.0, 3: 117 / 132, 4: 120 / 132, 6: 102 / 132, 8: 120 /
 """The share of the SMs that clusters of each size can occupy, as one H200's driver reported."""
 
 _TIMES = CONSTANTS["sm_90"]["wgmma"]
+# `tune` times no gather, so this is not fitted. With it, Qwen3-30B-A3B's layer starts to gather
+# between 512 and 768 tokens, which is where that starts to pay on an H200.
+_GATHER_SLOWDOWN = 1.04
 
 
 def estimate(
@@ -67,6 +70,7 @@ def estimate(
     before += _TIMES.search * (problem.form != "dense") + _TIMES.fused * (tile.route == "fused")
     moved = traffic.weight_bytes + _TIMES.io_share * (traffic.a_bytes + traffic.out_bytes)
     body = soft_max(busy, _TIMES.dram_byte * moved, _TIMES.sharpness)
+    body *= _GATHER_SLOWDOWN if problem.a_gathered else 1.0
     return _prepass_time(problem, target, tile) + before + body + after
 
 
@@ -124,9 +128,9 @@ def _block_time(problem: Problem, tile: TileConfig, tokens: int, latency: float)
     issue *= tile.row_warpgroups
     loads = _TIMES.loaded_byte * (tokens * 128 * tile.token_bytes + tile.weight_rows * 72)
     if tile.route == "fused":
-        issue += _TIMES.converted_token * tokens
-        per_token = _TIMES.unpacked_token if problem.a_format == "fp4" else _TIMES.converter_token
-        loads = max(loads, _TIMES.converter + per_token * tokens)
+        is_packed = problem.a_format == "fp4"
+        issue += (_TIMES.unpacked_token if is_packed else _TIMES.converted_token) * tokens
+        loads = max(loads, _TIMES.converter + _TIMES.converter_token * tokens)
     loads = soft_max(loads, latency, 2)
     return soft_max(soft_max(mma * tile.row_warpgroups, issue, 16), loads, 16)
 

@@ -80,6 +80,7 @@ def test_a_tokens_bits_do_not_depend_on_its_row(kernel):
     """An MoE layer orders an expert's rows by atomics."""
     case = [case for case in cases_for(kernel, TARGET) if case.ends][-1]
     problem = case.problem._replace(shapes=((300, 264, 2048),), count=2)
-    case = case._replace(problem=problem, ends=(0, 300))
+    # Rounding to 16 bits would hide most differences.
+    case = case._replace(problem=problem.with_epilogue(out_format="fp32"), ends=(0, 300))
     run = kernel.load(case.problem, TARGET, default_device())
     assert_rows_may_move(case, run, default_device())

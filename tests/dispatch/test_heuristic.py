@@ -25,15 +25,15 @@ def test_one_weight_needs_few_binaries_and_little_scratch_memory(layer, allow_fp
         sources |= {launch.source for launch in program.launches}
         partial_sums = 2 * HOPPER.sms * 256 * 128 * 4
         assert program.scratch_bytes <= 2 * m * round_up(problem.shapes[0][2], 128) + partial_sums
-    assert len(sources) <= 22
+    assert len(sources) <= 25
 
 
 @pytest.mark.parametrize(
     ("shape", "families"),
     [
-        ("grouped_gemm 8x2048x768 E=128", ["direct", "skinny", "wgmma", "ring"]),
+        ("grouped_gemm 8x2048x768 E=128", ["direct", "wgmma", "skinny", "ring"]),
         ("grouped_dual_gemm 8x768x2048 E=128", ["skinny", "wgmma", "ring", "direct"]),
-        ("1x4096x14336", ["direct", "skinny", "ring", "wgmma"]),
+        ("1x4096x14336", ["direct", "ring", "wgmma", "skinny"]),
         ("8x4096x14336", ["skinny", "ring", "wgmma", "direct"]),
         ("1x5120x8192", ["skinny", "ring", "wgmma", "direct"]),
     ],

@@ -15,7 +15,7 @@ from hybrid_fp4.core.checking.cases import (
 from hybrid_fp4.core.epilogue import Epilogue
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
-from hybrid_fp4.dispatch import moe, plan
+from hybrid_fp4.dispatch import moe, plan, tuning
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from tests.support.gemm_checks import assert_right
 from tests.support.helpers import assert_same_bits, captured
@@ -30,10 +30,13 @@ def qwen(tokens):
     return problem._replace(a_picks=8)
 
 
-def test_a_table_of_exact_kernels_leaves_the_gather_its_fp8():
+def test_a_table_of_exact_kernels_leaves_the_gather_its_fp8(fresh_caches, monkeypatch, tmp_path):
     """With the copy, the heuristic would not round here, but with the gather it does."""
-    h200 = HOPPER._replace(name="NVIDIA H200", dram_speedup=1.4)
-    allowed = qwen(1024)._replace(allow_fp8=True)
+    h200 = HOPPER._replace(name="Card", dram_speedup=1.4)
+    monkeypatch.setenv("HYBRID_FP4_CACHE", str(tmp_path))
+    entry = {tuning.key_of(qwen(352).ungathered()): {"wgmma_64x192": 80.0}}
+    tuning.update_table(tuning.user_table_path("Card"), "Card", entry)
+    allowed = qwen(352)._replace(allow_fp8=True)
     assert "measured" in plan.choose(allowed.ungathered(), h200, "auto").reason
     assert plan.choose(allowed, h200, "auto").kernel.rounds_to_fp8
 

@@ -20,7 +20,7 @@ from hybrid_fp4.ptx_kernels.skinny import kernel as skinny
 from hybrid_fp4.ptx_kernels.wgmma.kernel import TILES, WgmmaKernel
 from hybrid_fp4.ptx_kernels.wgmma.tile import TileConfig
 from tests.ptxsim import EARLY, LATE
-from tests.support.gemm_checks import assert_right
+from tests.support.gemm_checks import assert_right, assert_rows_may_move
 from tests.support.interpreter import SMALL_HOPPER, device_for, run, with_schedules
 from tests.support.ragged import PLAIN, every_width_and_height
 
@@ -126,6 +126,16 @@ _PATHS = [
 @pytest.mark.parametrize(("kernel", "case", "schedule"), with_schedules(_PATHS))
 def test_every_path(kernel, case, schedule):
     check(kernel, case, schedule, sms=5 if kernel.streams and case.problem.count > 1 else 3)
+
+
+@pytest.mark.parametrize("tile", [TileConfig(64, 64), FUSED], ids=["swapped", "fused"])
+def test_a_tokens_bits_do_not_depend_on_its_row(tile):
+    """An MoE layer orders an expert's rows by atomics, and rows' sums meet in different CTAs."""
+    kernel, target = WgmmaKernel(tile, 4), SMALL_HOPPER
+    case = experts(tile.block_m, 64, 768, [tile.block_m], a_format="bf16", out_format="fp32")
+    assert_rows_may_move(
+        case, lambda groups: run(device_for(kernel), kernel, case.problem, target, groups)
+    )
 
 
 def test_the_short_cut_divides_exactly():

@@ -34,11 +34,12 @@ class ScalesInLanes {
 
 // A branch keeps the latencies of the panels around it from overlapping. So a group's tile skips
 // panels only in runs of this many, and other tiles, which are nearly full, skip none.
-constexpr int kPanelsAtOnce = 4;
+constexpr int kUnbranchedPanels = 4;
 
 template <typename Config>
 DEVICE bool is_past_tile(int panel, int panels) {
-  return Config::kForm != Form::dense && panel > 0 && panel % kPanelsAtOnce == 0 && panel >= panels;
+  return Config::kForm != Form::dense && panel > 0 && panel % kUnbranchedPanels == 0 &&
+         panel >= panels;
 }
 
 // `acc` has kPanels panels, of which the first is the tile's `first`, and `panels` have tokens.
@@ -46,7 +47,8 @@ template <int kPanels, int kDone = 0, typename Config>
 DEVICE void store_panels(const float* acc, int first, int panels,
                          const WarpEpilogue<Config>& epilogue,
                          const ScalesInLanes<Config, kPanels>& scales, uint32_t lane) {
-  constexpr int kLeft = kPanels - kDone, kAtOnce = kLeft < kPanelsAtOnce ? kLeft : kPanelsAtOnce;
+  constexpr int kLeft = kPanels - kDone,
+                kAtOnce = kLeft < kUnbranchedPanels ? kLeft : kUnbranchedPanels;
   const auto scales_of = [&](int panel) { return scales.of_panel(panel); };
   epilogue.template store_several<kAtOnce>(kDone, acc + kDone * 4, scales_of, lane, first);
   if constexpr (kLeft > kAtOnce) {

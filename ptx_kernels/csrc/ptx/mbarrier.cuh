@@ -32,11 +32,6 @@ DEVICE void mbarrier_arrive_as_warp(uint32_t barrier, uint32_t lane = lane_index
   if (lane < kWarpArrivals) mbarrier_arrive(barrier);
 }
 
-DEVICE void mbarrier_expect_tx(uint32_t barrier, uint32_t bytes) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
 DEVICE void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

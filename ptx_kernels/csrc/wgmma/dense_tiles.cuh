@@ -37,6 +37,7 @@ class DenseTiles {
       const uint32_t column = grid.token_tiles.divide(index);
       tile.batch = tile.matrix = 0;
       tile.is_zero = false;
+      tile.shares_weights = grid.token_tiles.value > 1;
       tile.first_column = column * Config::kClusterN;
       tile.first_token = tile.token_begin =
           (index - column * grid.token_tiles.value) * grid.tile_tokens;

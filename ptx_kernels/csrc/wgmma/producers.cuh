@@ -138,7 +138,7 @@ class TokenLoader {
 template <typename Config, bool kLoadsWeights, bool kLoadsTokens>
 DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config> smem,
                               uint32_t turn, uint32_t warps) {
-  // The narrowest tile uses four stages up sooner than a load lands, so it converts one turn late.
+  // A tile of 64 weight rows uses four stages up before a load lands, so it converts a turn late.
   constexpr bool kConvertsLate = Config::kKWarpgroups > 1;
   LoadedStage<Config> unconverted = {};
   auto scheduler = scheduler_of<Config>(params);
@@ -186,6 +186,7 @@ DEVICE void prefetch_weights(const Group& group, const Tile& tile) {
   constexpr int kSfLines = kLineK / kAtomK * kAtomBytes / kLineBytes;
   const uint32_t thread = fresh_thread_index();
   const int first_k = tile.k_begin * Config::kBlockK;
+  if (first_k >= group.k) return;
   if (thread < Config::kWeightRows) {
     const int which = thread / Config::kBlockN;
     const int row = min(tile.first_column + thread % Config::kBlockN, group.n - 1);

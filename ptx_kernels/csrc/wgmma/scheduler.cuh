@@ -1,4 +1,4 @@
-// Which tiles a CTA computes. The CTAs of a cluster share each tile, and split its K.
+// Which tiles a CTA computes. The CTAs of a cluster split the K of each tile, or overlap.
 #pragma once
 
 #include "ptx/cluster.cuh"

@@ -2,7 +2,8 @@
 //
 // Two warpgroups first swap halves of their panels through smem. A warp's panels then fall into up
 // to four runs, which the CTAs of the cluster own in turn. The same warp of every other CTA sends
-// its run to the owner, which adds the parts in a fixed order, so the bits never vary.
+// its run to the owner, which adds the parts in the order of the CTAs. So the bits never vary, and
+// do not depend on a token's row, which in an MoE layer follows from atomics.
 #pragma once
 
 #include "epilogue/store.cuh"
@@ -12,8 +13,8 @@
 namespace wgmma {
 
 // One cluster barrier says that every CTA's buffer may be written. A buffer of its own is free from
-// the start, so the barrier costs nothing. A large one lies over the stages, and is free only after
-// the main loop.
+// the start, so the consumers arrive then, and the producers have arrived too before the last MMA.
+// A large one lies over the stages, and is free only after the main loop.
 //
 // In a launch with no cluster, ptxas makes that barrier a __syncthreads, which all warps would have
 // to reach at the same instruction. So a lone CTA uses a named barrier.
@@ -40,7 +41,6 @@ class SplitK {
       }
       return;
     }
-    // Producers could arrive at the start, but under compute-sanitizer that hangs.
     if (reuses_stages()) fence_release_shared_cta();
     if (reuses_stages() || !is_consumer) cluster_arrive_relaxed();
     cluster_wait();
@@ -73,8 +73,9 @@ class SplitK {
   // What a warp has after the swap.
   static constexpr int kPanels = ceil_div(Config::kPanels, Config::kKWarpgroups);
   static constexpr int kPanelBytes = kWarpSize * 16, kWarpBytes = kPanels * kPanelBytes;
-  static constexpr int kRuns = kPanels >= 12 && kPanels % 4 == 0 ? 4 : kPanels >= 4 ? 2 : 1;
-  static constexpr int kRunPanels = ceil_div(kPanels, kRuns), kRunBytes = kRunPanels * kPanelBytes;
+  static constexpr int kPanelRuns = Config::kSplitRuns;
+  static constexpr int kRunPanels = ceil_div(kPanels, kPanelRuns),
+                       kRunBytes = kRunPanels * kPanelBytes;
   // The buffer is [warp][panel][lane] for the swap, then [owned run][sender][panel][lane].
   static constexpr int kSwapBytes =
       (Config::kKWarpgroups > 1) * Config::kConsumerWarps * kWarpBytes;
@@ -103,7 +104,7 @@ class SplitK {
   }
 
   static DEVICE constexpr int panels_in(int run) {
-    return run < kRuns - 1 ? kRunPanels : kPanels - run * kRunPanels;
+    return run < kPanelRuns - 1 ? kRunPanels : kPanels - run * kRunPanels;
   }
 
   struct Home {
@@ -112,7 +113,8 @@ class SplitK {
 
   DEVICE Home home_of(uint32_t inbox, uint32_t warp, int run) const {
     // The warps start at different owners, since one CTA cannot receive from all others at once.
-    const uint32_t index = warp * kRuns + (run + warp) % kRuns, owned = params_.split.divide(index);
+    const uint32_t index = warp * kPanelRuns + (run + warp) % kPanelRuns,
+                   owned = params_.split.divide(index);
     return {index - owned * params_.split.value,
             inbox + owned * (params_.split.value - 1) * kRunBytes};
   }
@@ -122,13 +124,14 @@ class SplitK {
     const uint32_t rank = cluster_ctarank(), barrier = smem_.partials_full(warp);
     uint32_t owned_bytes = 0;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int run = 0; run < kPanelRuns; ++run) {
       if (run * kRunPanels >= panels) break;
       const auto [owner, slots] = home_of(inbox, warp, run);
       if (owner == rank) {
         owned_bytes += panels_in(run) * kPanelBytes;
         continue;
       }
+      // The owner keeps its own part in registers, and so has no slot for it.
       const uint32_t slot = mapa(slots + (rank - (rank > owner)) * kRunBytes, owner);
 #pragma unroll
       for (int at = 0; at < kRunPanels; ++at) {
@@ -138,33 +141,47 @@ class SplitK {
       }
     }
     if (owned_bytes == 0) return;
-    if (elect_one_sync())
-      mbarrier_arrive_expect_tx(barrier, owned_bytes * (params_.split.value - 1));
+    const uint32_t senders = params_.split.value - 1;
+    if (elect_one_sync()) mbarrier_arrive_expect_tx(barrier, owned_bytes * senders);
     __syncwarp();
     mbarrier_wait_cluster(barrier, 0);
   }
 
   template <int kRun>
-  DEVICE void add_and_store(const float* acc, int first, int panels, uint32_t inbox, uint32_t warp,
+  DEVICE void add_and_store(float* acc, int first, int panels, uint32_t inbox, uint32_t warp,
                             const WarpEpilogue<Config>& epilogue,
                             const ScalesInLanes<Config, kPanels>& scales, uint32_t lane) const {
-    constexpr int kFirst = kRun * kRunPanels,
-                  kCount = kRun < kRuns - 1 ? kRunPanels : kPanels - kFirst;
+    constexpr int kFirst = kRun * kRunPanels, kCount = panels_in(kRun);
     if (kFirst >= panels) return;
     if (const auto [owner, slots] = home_of(inbox, warp, kRun); owner == cluster_ctarank()) {
-      float sums[kCount * 4] = {};
-      uint32_t sender = 0;
+      float* sums = acc + kFirst * 4;
+      // The first two parts may be added in either order. A later owner trades its part for the
+      // first, and adds it back when its turn comes.
+      const uint32_t turn = owner < 2 ? 0 : owner - 1;
+      if (turn > 0) trade<kCount>(sums, slots);
 #pragma unroll 1
-      do {
-        add<kCount>(sums, slots + sender * kRunBytes);
-      } while (++sender < params_.split.value - 1);
-#pragma unroll
-      for (int index = 0; index < kCount * 4; ++index) sums[index] += acc[kFirst * 4 + index];
+      for (uint32_t step = 0; step < params_.split.value - 1; ++step) {
+        const uint32_t slot = step == turn ? 0 : step + (step < turn);
+        add<kCount>(sums, slots + slot * kRunBytes);
+      }
       const auto scales_of = [&](int panel) { return scales.of_panel(panel); };
       epilogue.template store_several<kCount>(kFirst, sums, scales_of, lane, first);
     }
-    if constexpr (kRun + 1 < kRuns) {
+    if constexpr (kRun + 1 < kPanelRuns) {
       add_and_store<kRun + 1>(acc, first, panels, inbox, warp, epilogue, scales, lane);
+    }
+  }
+
+  template <int kCount>
+  static DEVICE void trade(float* acc, uint32_t address) {
+#pragma unroll
+    for (int panel = 0; panel < kCount; ++panel) {
+      uint32_t other[4];
+      ld_shared_v4(other, address + panel * kPanelBytes);
+      st_shared_sums(address + panel * kPanelBytes, acc + panel * 4);
+#pragma unroll
+      for (int index = 0; index < 4; ++index)
+        acc[panel * 4 + index] = __uint_as_float(other[index]);
     }
   }
 

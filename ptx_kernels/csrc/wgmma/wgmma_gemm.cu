@@ -21,6 +21,7 @@ struct Options : ProblemOptions {
   static constexpr int kRowWarpgroups = ROW_WARPGROUPS;  // Consumers with rows of their own.
   static constexpr int kKWarpgroups = K_WARPGROUPS;  // Consumers that split the K of the same rows.
   static constexpr bool kOverlaps = OVERLAPS;        // See overlap.cuh.
+  static constexpr int kSplitRuns = SPLIT_RUNS;      // See split_k.cuh.
   static constexpr int kMmasPerGroup = MMAS_PER_GROUP, kGroupsInFlight = GROUPS_IN_FLIGHT;
 
   static constexpr bool kPermuted = PERMUTED;  // The MMAs read tokens whose K is permuted.
@@ -46,7 +47,7 @@ struct Options : ProblemOptions {
 using Config = WgmmaConfig<Options>;
 using Params = Config::Params;
 
-// A kernel with a prepass lets the next launch start only after its main loop. That is probably a
+// A kernel with a prepass lets the next launch start only after a main loop. That is probably a
 // prepass too, whose CTAs would otherwise all go to the few idle SMs. But what follows the experts
 // of a long prompt has CTAs for every SM.
 DEVICE void wait_for_previous_launch() {
@@ -109,6 +110,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
     main_loop.skip(own.k_begin - work.k_begin);
     main_loop.run(acc, own, weight_reader({work, row_warp}, group.k, epilogue, smem));
     main_loop.skip(work.k_end - own.k_end);
+    // The wait is long over. See `wait_for_previous_launch` for why the trigger comes here.
     if constexpr (Config::kPrepass) pdl_wait_and_trigger();
 
     if (split_k.is_split()) {
@@ -155,7 +157,7 @@ DEVICE void set_up(const Params& params, Smem<Config> smem, bool is_last_warp) {
 
 template <typename Config>
 DEVICE void run_producer_warpgroup(const Params& params, Smem<Config> smem, uint32_t warp) {
-  // Only the smallest tiles use a stage up so fast that a second pair of warps pays.
+  // Only tiles of up to 64x64 use a stage up so fast that a second pair of warps pays.
   constexpr int kTurns = Config::kKWarpgroups > 1 && Config::kBlockM <= 64 ? 2 : 1;
   if constexpr (Config::kFused) {
     run_producer_warp<Config, true, true>(params, smem, warp, kWarpgroupWarps);
@@ -186,6 +188,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
 
   if (warp < Config::kConsumerWarps) {
     if constexpr (Config::kConsumerRegisters > 0) setmaxnreg_inc<Config::kConsumerRegisters>();
+    // These warps have had no time to find their tile, and the producers must not wait for that.
     if (initializes_barriers(warp)) smem.wait_for_set_up();
     run_consumer_warp(params, smem, split_k, warp);
   } else {

@@ -103,18 +103,6 @@ def invalidate(op):
     return run
 
 
-@instruction("mbarrier.expect_tx")
-def expect_bytes(op):
-    op.ignore("relaxed")
-    locate, count = _locator(op, op.operands[0]), op.scalar(op.operands[1], "u32")
-
-    def run(warp, lanes):
-        for lane in lanes.index:
-            find_mbarrier(warp, *locate(warp, lane)).add_bytes(count(warp, lane))
-
-    return run
-
-
 @instruction("mbarrier.arrive")
 def arrive(op):
     expects, relaxed = op.take("expect_tx"), op.take("relaxed")
