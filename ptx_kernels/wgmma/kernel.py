@@ -56,7 +56,7 @@ class WgmmaKernel(PtxKernel):
         plain = self.tile._replace(route="plain", overlaps=False)
         if self.tile.route == "permuted" and plain in TILES and plain.is_permuted(problem):
             return "the plain route permutes these tokens too"
-        if self.tile.consumers == 4 and (reason := _lack_of_registers(self.tile, problem)):
+        if reason := _lack_of_registers(self.tile, problem):
             return reason
         if self.tile.stages(problem, target) < self.tile.fewest_stages:
             return "too few stages of the tile fit in smem"
@@ -66,7 +66,8 @@ class WgmmaKernel(PtxKernel):
 
     def can_quantize_out(self, problem: Problem, target: Target) -> bool:
         is_staged = self.tile.staging_tokens(problem, target) > 0 and self.split == 1
-        return is_staged and not self.streams and fits_nvfp4_output(problem)
+        has_registers = self.tile[:2] != (96, 256)
+        return is_staged and has_registers and not self.streams and fits_nvfp4_output(problem)
 
     def estimate(self, problem: Problem, target: Target) -> float:
         return time_model.estimate(problem, target, self.tile, self.split, self.streams)
@@ -76,12 +77,12 @@ class WgmmaKernel(PtxKernel):
 
 
 def _lack_of_registers(tile: TileConfig, problem: Problem) -> str | None:
-    """For tiles of four consumer warpgroups, which have the fewest."""
-    if problem.a_gathered:
+    if problem.a_gathered and tile.weight_rows == 256:
         return "the tile leaves no registers for a gather"
-    if problem.form == "experts" and tile.block_m == 96:
+    if problem.form == "experts" and tile[:2] == (96, 256):
         return "the tile leaves no registers for the search through the offsets"
-    if tile.block_m > 64 and problem.a_row_scales and problem.epilogue.activation == "gelu":
+    is_tight = tile[:2] in ((80, 256), (96, 256), (160, 192))
+    if is_tight and problem.a_row_scales and problem.epilogue.activation == "gelu":
         return "the tile leaves no registers for GELU and a scale for each token"
     return None
 

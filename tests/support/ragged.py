@@ -16,7 +16,9 @@ _LISTED |= {"a_row_scales": True, "b_row_scales": True}
 
 
 def narrows(kernel):
-    if not isinstance(kernel, WgmmaKernel) or kernel.streams or kernel.split > 2:
+    if not isinstance(kernel, WgmmaKernel) or kernel.split > 2:
+        return False
+    if kernel.streams or kernel.tile.overlaps:
         return False
     return len(kernel.tile.widths(_ANY_EXPERTS)) > 1
 

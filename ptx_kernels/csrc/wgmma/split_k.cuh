@@ -25,6 +25,7 @@ class SplitK {
       : params_(params), smem_(smem) {}
 
   static DEVICE bool is_split() {
+    if constexpr (Config::kQuantizesOut) return false;  // That needs the staging buffer.
     return Config::kKWarpgroups > 1 || Config::kOverlaps || cluster_nctarank() > 1;
   }
 
@@ -148,40 +149,28 @@ class SplitK {
   }
 
   template <int kRun>
-  DEVICE void add_and_store(float* acc, int first, int panels, uint32_t inbox, uint32_t warp,
+  DEVICE void add_and_store(const float* acc, int first, int panels, uint32_t inbox, uint32_t warp,
                             const WarpEpilogue<Config>& epilogue,
                             const ScalesInLanes<Config, kPanels>& scales, uint32_t lane) const {
     constexpr int kFirst = kRun * kRunPanels, kCount = panels_in(kRun);
     if (kFirst >= panels) return;
     if (const auto [owner, slots] = home_of(inbox, warp, kRun); owner == cluster_ctarank()) {
-      float* sums = acc + kFirst * 4;
-      // The first two parts may be added in either order. A later owner trades its part for the
-      // first, and adds it back when its turn comes.
-      const uint32_t turn = owner < 2 ? 0 : owner - 1;
-      if (turn > 0) trade<kCount>(sums, slots);
+      float sums[kCount * 4] = {};
+      // The first two parts may be added in either order, which spares a branch before the loop.
+      const uint32_t turn = max(owner, 1);
+      uint32_t slot = 0;
 #pragma unroll 1
-      for (uint32_t step = 0; step < params_.split.value - 1; ++step) {
-        const uint32_t slot = step == turn ? 0 : step + (step < turn);
+      do {
         add<kCount>(sums, slots + slot * kRunBytes);
-      }
+        if (++slot != turn) continue;
+#pragma unroll
+        for (int index = 0; index < kCount * 4; ++index) sums[index] += acc[kFirst * 4 + index];
+      } while (slot < params_.split.value - 1);
       const auto scales_of = [&](int panel) { return scales.of_panel(panel); };
       epilogue.template store_several<kCount>(kFirst, sums, scales_of, lane, first);
     }
     if constexpr (kRun + 1 < kPanelRuns) {
       add_and_store<kRun + 1>(acc, first, panels, inbox, warp, epilogue, scales, lane);
-    }
-  }
-
-  template <int kCount>
-  static DEVICE void trade(float* acc, uint32_t address) {
-#pragma unroll
-    for (int panel = 0; panel < kCount; ++panel) {
-      uint32_t other[4];
-      ld_shared_v4(other, address + panel * kPanelBytes);
-      st_shared_sums(address + panel * kPanelBytes, acc + panel * 4);
-#pragma unroll
-      for (int index = 0; index < 4; ++index)
-        acc[panel * 4 + index] = __uint_as_float(other[index]);
     }
   }
 
