@@ -188,6 +188,11 @@ MUTANTS = {
         substitute(r"wgmma.wait_group.sync.aligned 1;", "wgmma.wait_group.sync.aligned 2;"),
         Rule.IN_USE,
     ),
+    "wgmma: an aligned barrier in several places": (
+        _ON_WGMMA,
+        substitute(r"barrier\.sync", "bar.sync"),
+        Rule.ILLEGAL,
+    ),
     "wgmma: no cluster barrier": (_ON_WGMMA, drop("barrier.cluster"), Rule.MISSING_WAIT),
     "wgmma: sums not sent": (_ON_WGMMA, drop("st.async"), Rule.DEADLOCK),
     "no wait for the prepass": (_ON_GATHER, drop("griddepcontrol.wait"), Rule.MISSING_WAIT),

@@ -44,6 +44,8 @@ class Rendezvous:
 
     def __init__(self):
         self.generation = 0
+        self.aligned_at = None
+        """The bar.sync at which warps are waiting. All others must come to the same one."""
         self._arrived = 0
         self._expected = None
         self._clock = new_clock()
@@ -60,6 +62,7 @@ class Rendezvous:
     def settle(self):
         if self._arrived and self._arrived >= self._expected():
             self.generation += 1
+            self.aligned_at = None
             self._arrived = 0
             self._clock = new_clock()
 

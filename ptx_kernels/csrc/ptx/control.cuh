@@ -23,6 +23,12 @@ DEVICE void bar_sync(uint32_t barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
+// bar.sync requires all its warps to wait at the same instruction, and this does not.
+template <int kThreads>
+DEVICE void barrier_sync(uint32_t barrier) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 DEVICE void bar_sync_warpgroup(uint32_t warpgroup) { bar_sync<kWarpgroupThreads>(1 + warpgroup); }
 
 template <int kRegisters>

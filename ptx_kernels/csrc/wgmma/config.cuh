@@ -167,7 +167,7 @@ struct Smem {
 
   // Every warp calls this once, before it first uses an mbarrier. Most warps first find their tile,
   // while two consumers initialize the mbarriers.
-  static DEVICE void wait_for_set_up() { bar_sync<Config::kThreads>(kSetUpBarrier); }
+  static DEVICE void wait_for_set_up() { barrier_sync<Config::kThreads>(kSetUpBarrier); }
 
   DEVICE uint32_t fp8_table() const { return base + kFp8TableAt; }
   DEVICE uint32_t token_scales() const { return base + kTokenScalesAt; }

@@ -34,7 +34,8 @@ def trap(op):
 
 @instruction("bar", "barrier")
 def block_barrier(op):
-    op.ignore("cta", "aligned")
+    op.ignore("cta")
+    is_aligned = op.take("aligned") or op.name == "bar"
     waits = op.need("sync", "arrive") == "sync"
     op.converge()
     number, *threads = (op.scalar(operand, "u32") for operand in op.operands)
@@ -43,9 +44,11 @@ def block_barrier(op):
         block, name = warp.block, number(warp, lanes.first)
         count = threads[0](warp, lanes.first) if threads else 0
         require(name < 16 and count % WARP_SIZE == 0, Rule.ILLEGAL, f"barrier {name} of {count}")
-        wait = block.barriers[name].arrive(
-            warp, warp.release(), lambda: count // WARP_SIZE or block.running
-        )
+        barrier = block.barriers[name]
+        if waits and is_aligned:
+            barrier.aligned_at = barrier.aligned_at or op
+            require(barrier.aligned_at is op, Rule.ILLEGAL, f"two bar.sync meet at barrier {name}")
+        wait = barrier.arrive(warp, warp.release(), lambda: count // WARP_SIZE or block.running)
         return wait if waits else None
 
     return run
