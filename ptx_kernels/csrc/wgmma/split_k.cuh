@@ -13,8 +13,8 @@
 namespace wgmma {
 
 // One cluster barrier says that every CTA's buffer may be written. A buffer of its own is free from
-// the start, so the consumers arrive then, and the producers have arrived too before the last MMA.
-// A large one lies over the stages, and is free only after the main loop.
+// the start, so every warp arrives then. A large one lies over the stages, and is free only after
+// the main loop.
 //
 // In a launch with no cluster, ptxas makes that barrier a __syncthreads, which all warps would have
 // to reach at the same instruction. So a lone CTA uses a named barrier.
@@ -29,7 +29,8 @@ class SplitK {
     return Config::kKWarpgroups > 1 || Config::kOverlaps || cluster_nctarank() > 1;
   }
 
-  // Every consumer warp calls this once the mbarriers are initialized.
+  // Every warp calls this at the start, after any mbarrier.init of its own. Under compute-sanitizer
+  // an arrival waits for all others, so none may be put off until after a loop.
   DEVICE void begin() const {
     if (cluster_nctarank() > 1 && !reuses_stages()) cluster_arrive_relaxed();
   }
@@ -42,8 +43,10 @@ class SplitK {
       }
       return;
     }
-    if (reuses_stages()) fence_release_shared_cta();
-    if (reuses_stages() || !is_consumer) cluster_arrive_relaxed();
+    if (reuses_stages()) {
+      fence_release_shared_cta();
+      cluster_arrive_relaxed();
+    }
     cluster_wait();
   }
 

@@ -76,9 +76,8 @@ DEVICE auto weight_reader(const WeightRows<Config>& rows, int k,
 // The last consumers, which take no part in `prefetch_weights`.
 DEVICE bool initializes_barriers(int warp) { return warp / 2 == Config::kConsumerWarps / 2 - 1; }
 
-DEVICE void begin_consuming(Smem<Config> smem, const SplitK<Config>& split_k) {
+DEVICE void begin_consuming(Smem<Config> smem) {
   if (!initializes_barriers(uniform(fresh_thread_index() / kWarpSize))) smem.wait_for_set_up();
-  split_k.begin();
   if constexpr (Config::kFp8) {
     constexpr int kThreads = Config::kConsumerWarps * kWarpSize;
     fill_fp8_table(smem.fp8_table(), kThreads);
@@ -97,7 +96,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
   for (Work work; scheduler.next(work); is_first = false) {
     const auto& record = params.table[work.group];
     const Group& group = record.group;
-    if (is_first) begin_consuming(smem, split_k);
+    if (is_first) begin_consuming(smem);
     if (Config::kTilesKnownEarly && is_first) {
       // An FP8 kernel seldom fits on an SM beside its prepass, so it starts too late to gain.
       if constexpr (!Config::kFp8) prefetch_weights<Config>(group, work);
@@ -123,7 +122,7 @@ DEVICE void run_consumer_warp(const Params& params, Smem<Config> smem, SplitK<Co
       store_directly(acc, work, epilogue, scales);
     }
   }
-  if (is_first) begin_consuming(smem, split_k);
+  if (is_first) begin_consuming(smem);
   main_loop.join_fragments();
   // The staging buffer must outlive the stores that read it.
   if constexpr (Config::kStagingTokens > 0) tma_store_wait_read();
@@ -183,6 +182,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
   const int warp = warp_index();
   const SplitK<Config> split_k(params, smem);
   if (initializes_barriers(warp)) set_up(params, smem, warp % 2);
+  split_k.begin();
   // Otherwise each warp that reads global memory waits once it has found its first tile.
   if constexpr (!Config::kTilesKnownEarly) wait_for_previous_launch();
 
