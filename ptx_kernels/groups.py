@@ -101,14 +101,14 @@ class ProgramBuilder:
 
 
 def single_tile_table(
-    problem: Problem, schedule: Schedule, builder: ProgramBuilder
+    problem: Problem, schedule: Schedule, builder: ProgramBuilder, prefetch: Struct
 ) -> tuple[Struct, int]:
     """The table of `csrc/common/single_tile.cuh`, and the number of tiles."""
     records, tiles = [], 0
     for index, (m, _, _) in enumerate(problem.shapes):
         tiles += schedule.tiles(problem, index)
-        group = group_struct(problem, index)
-        records.append(Struct(group=group, a_matrix_rows=m + problem.a_row_gap, work_end=tiles))
+        group, rows = group_struct(problem, index), m + problem.a_row_gap
+        records.append(Struct(group=group, prefetch=prefetch, a_matrix_rows=rows, work_end=tiles))
     return builder.table(records), tiles
 
 

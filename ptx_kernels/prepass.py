@@ -22,6 +22,7 @@ _PADDED_K = 128
 _SPAN_VALUES = 1024
 _WARPS, _MOST_WARPS = 4, 32
 _SCAN_SMEM_BYTES = _MOST_WARPS * 33 * 4  # What the kernel for FP8 declares itself.
+_HALF_AN_SM_WARPS = 32
 _NO_FP8_SCALES = Struct(tokens=scratch(), weights=scratch())
 
 
@@ -104,7 +105,7 @@ def describe(
         ("FP8", int(prepass.in_fp8)),
     )
     # A larger prepass fills every SM anyway.
-    may_crowd = target.capability == 90 and ctas * warps <= _MOST_WARPS * target.sms
+    may_crowd = target.capability == 90 and ctas * warps <= _HALF_AN_SM_WARPS * target.sms
     smem_bytes = smem_against_crowding(ctas, target) - _SCAN_SMEM_BYTES * prepass.in_fp8
     return Launch(
         Source("prepass/prepass.cu", defines),

@@ -8,6 +8,7 @@ import torch
 from hybrid_fp4.core.arithmetic import ceil_div
 
 MAX_CLUSTER = 8
+H200_DRAM_SPEEDUP = 1.4
 WARP_SCHEDULERS = 4  # In each SM, each with one tensor core.
 RESERVED_SMEM_BYTES = 1024
 """The shared memory that the driver takes for each CTA."""
@@ -21,7 +22,7 @@ class Target(NamedTuple):
     """The most shared memory that one block may ask for."""
     name: str = ""
     dram_speedup: float = 1.0
-    """Its bandwidth over that of the H100, which the estimates describe. It scales a prepass."""
+    """Its bandwidth over that of the H100, which the estimates describe."""
     max_cluster: int = MAX_CLUSTER
     """The most CTAs in a cluster. It is lower on a MIG slice or in a green context of few SMs."""
     stand_in: "Target | None" = None
@@ -42,7 +43,8 @@ class Target(NamedTuple):
 
     def with_card(self, name: str) -> "Target":
         """Only the H200's bandwidth was measured. An H200 NVL or a GH200 is taken to be alike."""
-        return self._replace(name=name, dram_speedup=1.4 if "H200" in name.upper() else 1.0)
+        speedup = H200_DRAM_SPEEDUP if "H200" in name.upper() else 1.0
+        return self._replace(name=name, dram_speedup=speedup)
 
     @property
     def arch(self) -> str:

@@ -1,11 +1,12 @@
 """The pair of GEMV launches as the dispatcher sees it, and the layers that it suits."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hybrid_fp4.core.formats import NVFP4_BYTES
 from hybrid_fp4.core.problem import MoeProblem
 from hybrid_fp4.core.rates import rates_of
-from hybrid_fp4.core.target import ARCHITECTURES, Target
+from hybrid_fp4.core.target import ARCHITECTURES, H200_DRAM_SPEEDUP, Target
 from hybrid_fp4.ptx_kernels.base import unaligned_rows
 from hybrid_fp4.ptx_kernels.moe_gemv import launches, tile
 from hybrid_fp4.ptx_kernels.moe_gemv.operands import Routing
@@ -15,8 +16,21 @@ MOST_TOKENS = 16
 
 _CAPABILITIES = frozenset(target.capability for target in ARCHITECTURES.values())
 _MOST_TOKEN_BYTES = 64 << 10
-# About what it saves over the GEMMs on an H200. W4A4 also has the quantizer's.
-_SAVED_MICROSECONDS, _SAVED_IN_W4A4 = 4, 12
+
+
+class _Costs(NamedTuple):
+    """In microseconds, from timings of four models' layers on an H100."""
+
+    weight: float
+    """An SM's time for each weight of each pick."""
+    saved: float
+    """The launches that the GEMMs need besides. In W4A4 the quantizer's are among them."""
+
+
+_IN_W4A16, _IN_W4A4 = _Costs(2.0e-5, 7), _Costs(2.3e-5, 12)
+_GEMMS_OVER_FLOOR = 1.1
+# Even where DRAM is the limit, large experts take the GEMVs longer than the GEMMs.
+_UNHIDDEN_SHARE = 0.12
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class MoeGemv:
         return None
 
     def suits(self, problem: MoeProblem, target: Target) -> bool:
-        """It saves launches, but reads an expert again for each token that picks it."""
+        """It saves launches, but dequantizes an expert again for each token that picks it."""
         picks, experts = problem.gate_up.shapes[0][0], problem.gate_up.count
         if self.declines(problem, target) or (tokens := picks // problem.top_k) > MOST_TOKENS:
             return False
@@ -48,9 +62,16 @@ class MoeGemv:
         weights = sum(
             (1 + gemm.dual) * gemm.shapes[0][1] * gemm.shapes[0][2] for gemm in problem[:2]
         )
-        rereading = (picks - distinct) * weights * NVFP4_BYTES * rates_of(target).dram_byte
-        is_w4a4 = problem.gate_up.a_format == "fp4"
-        return rereading < (_SAVED_IN_W4A4 if is_w4a4 else _SAVED_MICROSECONDS)
+        costs = _IN_W4A4 if problem.gate_up.a_format == "fp4" else _IN_W4A16
+        rates = rates_of(target)
+        reading = weights * NVFP4_BYTES * rates.dram_byte
+        if rates.is_fitted:
+            reading *= H200_DRAM_SPEEDUP / target.dram_speedup  # The published rate is the H200's.
+        elif (picks - distinct) * reading > costs.saved:
+            return False  # Only on Hopper is it known that L2 serves an expert's further picks.
+        issuing = picks * weights * costs.weight * rates.clock_period / target.sms
+        gemms = distinct * reading * _GEMMS_OVER_FLOOR
+        return tokens == 1 or max(_UNHIDDEN_SHARE * issuing, issuing - gemms) < costs.saved
 
     def program(self, problem: MoeProblem, routing: Routing, target: Target) -> Program:
         return launches.describe(problem, routing, tile.choose(problem, target), target)

@@ -43,7 +43,7 @@ def token_bytes(picks: int, k: int) -> int:
 
 
 def choose(problem: MoeProblem, target: Target) -> tuple[TileConfig, TileConfig]:
-    """These rules follow timings of every tile on an H200."""
+    """These rules follow timings of the tiles on an H200 and an H100."""
     return _for_gate_up(problem, target), _for_down(problem, target)
 
 
@@ -56,8 +56,7 @@ def _for_gate_up(layer: MoeProblem, target: Target) -> TileConfig:
         per_sm = _REGISTERS_PER_SM // (tile.registers(layer, layer.gate_up) * tile.k_warps * 32)
         if tile.ctas(picks, n) <= per_sm * target.sms:
             return tile
-    wide = TileConfig(4, 1, 4)
-    return wide if wide.ctas(picks, n) <= 8 * target.sms else TileConfig(2, 2, 2)
+    return TileConfig(4, 1, 4)
 
 
 def _for_down(layer: MoeProblem, target: Target) -> TileConfig:

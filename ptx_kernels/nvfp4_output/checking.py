@@ -1,5 +1,6 @@
 """Holds a kernel's NVFP4 output against the floats that the same kernel writes otherwise."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.reference.quantizer import quantize
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.core.tensor import NVFP4Tensor, uninitialized
-from hybrid_fp4.ptx_kernels.base import PtxKernel, load_program
+from hybrid_fp4.ptx_kernels.base import PtxKernel
 from hybrid_fp4.ptx_kernels.nvfp4_output.operands import QuantizingOperands
 
 # The tokens span two atoms, and N ends inside one. Some rows belong to no expert.
@@ -48,12 +49,11 @@ def find_fault(kernel: Kernel, target: Target, device: torch.device) -> str | No
     """Allows for rounding, and does not ask for equal bits. The compiler may fuse a multiply and an
     add in only one of the two binaries, which must not fail a sound kernel."""
     for case in cases_for(kernel, target):
-        assert isinstance(kernel, PtxKernel)
         (group,) = case.operands(device)
         kernel.load(case.problem.unquantized(), target, device)([group])
         operands = operands_after(group)
-        program = load_program(kernel.program(case.problem, target), target, device)
-        program.start([0, *operands.words()])
+        run: Callable[[list[Any]], None] = kernel.load(case.problem, target, device)
+        run([operands])
         if wrong := _count_far_off(operands.result, group.out):
             return f"{case.problem}: {wrong} values of the NVFP4 output are wrong"
     return None

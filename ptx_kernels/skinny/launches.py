@@ -11,11 +11,15 @@ from hybrid_fp4.ptx_kernels.groups import (
 )
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.skinny.tile import BLOCK_K, TileConfig
+from hybrid_fp4.ptx_kernels.weight_prefetch import weight_prefetch
 
 
 def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> Program:
     builder = ProgramBuilder(problem)
-    table, tiles = single_tile_table(problem, tile.schedule(problem), builder)
+    schedule, per_sm = tile.schedule(problem), tile.ctas_per_sm(problem, target, split)
+    ctas = schedule.tiles(problem, 0) * split
+    prefetch = weight_prefetch(problem, target, ctas, per_sm * target.sms)
+    table, tiles = single_tile_table(problem, schedule, builder, prefetch)
     defines = problem_defines(problem) | {
         "BLOCK_M": tile.block_m,
         "STRIPS": tile.strips,
@@ -26,7 +30,7 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
         "REGISTERS": tile.registers(problem),
     }
     smem_bytes = tile.smem_bytes(problem, split)
-    if ceil_div(tiles * split, target.sms) < tile.ctas_per_sm(problem, target, split):
+    if ceil_div(tiles * split, target.sms) < per_sm:
         smem_bytes = max(smem_bytes, smem_against_crowding(tiles * split, target))
     gemm = Launch(
         Source("skinny/skinny_gemm.cu", tuple(defines.items())),

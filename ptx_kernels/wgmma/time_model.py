@@ -23,6 +23,9 @@ _TIMES = CONSTANTS["sm_90"]["wgmma"]
 # `tune` times no gather, so this is not fitted. With it, Qwen3-30B-A3B's layer starts to gather
 # between 512 and 768 tokens, which is where that starts to pay on an H200.
 _GATHER_SLOWDOWN = 1.04
+# Without this, a prepass would win near ties with the skinny kernels. In a W4A4 layer it then loses
+# up to 1.3 microseconds, on an H100 and an H200.
+_DECODE_TOKENS, _DECODE_PREPASS = 16, 1.0
 
 
 def estimate(
@@ -158,6 +161,7 @@ def _prepass_time(problem: Problem, target: Target, tile: TileConfig) -> float:
     moved = _TIMES.prepass_byte * (traffic.a_bytes + traffic.a_values * tile.token_bytes)
     moved *= TOKENS_PER_PICK if problem.a_gathered else 1
     if tile.route != "fp8":
-        return _TIMES.prepass + moved / target.dram_speedup
+        is_decode = problem.form == "dense" and problem.shapes[0][0] <= _DECODE_TOKENS
+        return _TIMES.prepass + _DECODE_PREPASS * is_decode + moved / target.dram_speedup
     moved += _TIMES.scanned_byte * traffic.block_scales
     return _TIMES.fp8_prepass + moved / target.dram_speedup

@@ -45,6 +45,13 @@ def test_it_serves_while_few_tokens_share_an_expert(target):
     assert not moe.should_run_gemvs(layer(1), target, "triton")
 
 
+@pytest.mark.parametrize(("card", "most_tokens"), [("H100", 10), ("H200", 6)])
+def test_slower_dram_hides_more_of_the_repeated_work(card, most_tokens):
+    target = ARCHITECTURES["sm_90"].with_card(card)
+    served = [tokens for tokens in range(1, 17) if registry.MOE_GEMV.suits(layer(tokens), target)]
+    assert served == list(range(1, most_tokens + 1))
+
+
 @pytest.mark.parametrize(("fault", "runs"), [(None, True), ("wrong", False)])
 def test_it_gets_a_self_check_where_it_has_never_run(
     monkeypatch, tmp_path, fresh_caches, recwarn, fault, runs

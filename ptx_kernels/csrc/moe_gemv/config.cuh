@@ -41,9 +41,15 @@ struct Place {
   uint32_t pick, k_warp;
 
   DEVICE explicit Place(const Params& params) {
-    const uint32_t tiles = ceil_div(params.group.n, kAtomRows) * Config::kTilesPerAtom;
-    const uint32_t tile = blockIdx.x % tiles, within = tile % Config::kTilesPerAtom;
-    output_row = blockIdx.x / tiles;
+    // The CTAs with the same columns start together. So where picks share an expert, DRAM delivers
+    // its weights once, and L2 does the rest.
+    constexpr uint32_t kAdjacentTiles = 4;
+    static_assert(Config::kTilesPerAtom % kAdjacentTiles == 0);
+    const uint32_t rows = uint32_t(params.group.m) / uint32_t(params.picks_per_output);
+    const uint32_t band = blockIdx.x / kAdjacentTiles / rows;
+    const uint32_t tile = band * kAdjacentTiles + blockIdx.x % kAdjacentTiles;
+    const uint32_t within = tile % Config::kTilesPerAtom;
+    output_row = blockIdx.x / kAdjacentTiles - band * rows;
     first_column = tile / Config::kTilesPerAtom * kAtomRows + within % 4 * kRunRows +
                    within / 4 * Config::kRuns * 32;
     slot = warp_index() / uint32_t(params.k_warps);
