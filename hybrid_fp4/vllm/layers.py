@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from hybrid_fp4.api import eager, moe
 from hybrid_fp4.api.call import Call, MoeCall, Options
-from hybrid_fp4.api.gemm import dual_gemm
 from hybrid_fp4.api.op_library import define
 from hybrid_fp4.api.tracing import is_traced
 from hybrid_fp4.core.arithmetic import ceil_div
@@ -52,18 +51,37 @@ class DualLinear(Linear):
     def multiply(
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """`bias` is the gate's, followed by the up projection's."""
-        a, width = operand(x, self.activations, self), self.out_features
-        y = dual_gemm(
-            a,
-            self.current_weight(),
-            self.up.current_weight(),
-            bias=None if bias is None else (bias[:width], bias[width:]),
-            activation=self.activation,
-            out_dtype=out_dtype or x.dtype,
-            allow_fp8=self.allow_fp8,
-        )
-        return like_input(y, x) if isinstance(a, NVFP4Tensor) else y
+        return _BoundGemm.of(self).multiply(x, bias, out_dtype)
+
+
+class _BoundGemm(NamedTuple):
+    """What all calls of a linear layer share."""
+
+    options: dict[torch.dtype, Options]
+    weight: NVFP4Tensor
+    up: NVFP4Tensor | None
+    mode: str
+    linear: Linear
+
+    @classmethod
+    def of(cls, linear: Linear) -> Self:
+        activation, up = None, None
+        if isinstance(linear, DualLinear):
+            activation, up = linear.activation, linear.up.current_weight()
+        options = {dtype: Options(activation, dtype, linear.allow_fp8) for dtype in FLOATS}
+        return cls(options, linear.current_weight(), up, linear.activations, linear)
+
+    def multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`x` is real. With an up projection, `bias` is the gate's, followed by that one's."""
+        options, weight, up, mode, linear = self
+        a, up_bias = operand(x, mode, linear), None
+        if bias is not None and up is not None:
+            bias, up_bias = bias[: linear.out_features], bias[linear.out_features :]
+        call = Call(options[out_dtype or x.dtype], a, weight, None, bias, None, up, up_bias)
+        y = eager.gemm(call)
+        return y if a is x else like_input(y, x)
 
 
 class RankLinear(torch.nn.Module):
@@ -81,12 +99,8 @@ class RankLinear(torch.nn.Module):
         self._bind()
 
     def _bind(self) -> None:
-        linear, activation, up = self.linear, None, None
-        if isinstance(linear, DualLinear):
-            activation, up = linear.activation, linear.up.current_weight()
-        options = {dtype: Options(activation, dtype, linear.allow_fp8) for dtype in FLOATS}
-        self._bound = options, linear.current_weight(), up, linear.activations, (linear,)
-        _by_address[linear.codes.data_ptr()] = self
+        self._bound = _BoundGemm.of(self.linear)
+        _by_address[self.linear.codes.data_ptr()] = self
 
     def _apply(self, *arguments: Any, **named: Any) -> Self:
         super()._apply(*arguments, **named)
@@ -98,23 +112,14 @@ class RankLinear(torch.nn.Module):
             x = functional.pad(x, self.padding)
         if is_traced(x):
             return _rank_linear(x, self.linear.codes, bias, self.width)
-        return self.multiply(x, bias)
-
-    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """`x` is real, and already padded."""
-        options, weight, up, mode, projections = self._bound
-        a, up_bias = operand(x, mode, *projections), None
-        if bias is not None and up is not None:
-            bias, up_bias = bias[: self.width], bias[self.width :]
-        y = eager.gemm(Call(options[x.dtype], a, weight, None, bias, None, up, up_bias))
-        return y if a is x else like_input(y, x)
+        return self._bound.multiply(x, bias)
 
 
 # The op takes the codes and not a name, so that all decoder layers compile to the same graph.
 _by_address: WeakValueDictionary[int, RankLinear] = WeakValueDictionary()
 _rank_linear = define(
     "rank_linear(Tensor x, Tensor codes, Tensor? bias, int width) -> Tensor",
-    lambda x, codes, bias, width: _by_address[codes.data_ptr()].multiply(x, bias),
+    lambda x, codes, bias, width: _by_address[codes.data_ptr()]._bound.multiply(x, bias),
     lambda x, codes, bias, width: x.new_empty((*x.shape[:-1], width)),
 )
 

@@ -96,6 +96,11 @@ def test_gate_and_up_as_one_gemm(device, mode):
         layer = builder(mode).linear(merged(parts, device=device), [40, 40], Window(0, 48), "silu")
     gate, up = (served.linear_result(x, parts, mode) + bias).chunk(2, 1)
     assert_close(layer(x, bias.to(device)).cpu(), torch.nn.functional.silu(gate) * up, 1)
+    # `warmup` calls the inner layer, which must therefore ask for the same kernels.
+    with runners.noting_problems() as noted:
+        layer(x)
+        layer.linear(inputs(5, 64, device))
+    assert len(noted) == 2 and noted[0] == noted[1]
 
 
 @pytest.mark.parametrize("mode", ["16bit", "fp4"])
