@@ -134,7 +134,9 @@ class RankExperts(torch.nn.Module):
 
     def __init__(self, experts: Experts, expert_map: torch.Tensor | None) -> None:
         super().__init__()
-        self.experts = experts
+        self.experts, self.first = experts, 0
+        if expert_map is not None and (first := _start_of_run(expert_map)) is not None:
+            self.first, expert_map = first, None
         if expert_map is not None:
             # vLLM routes a padding token to expert -1, or one past the last. Both read this entry.
             expert_map = functional.pad(expert_map, (0, 1), value=-1)
@@ -155,8 +157,11 @@ class RankExperts(torch.nn.Module):
         return self
 
     def local(self, index: torch.Tensor) -> torch.Tensor:
-        local_index = self._buffers["local_index"]
-        return index if local_index is None else local_index[index]
+        """A pick of another rank's expert gets an index outside this rank's, and adds nothing."""
+        if (local_index := self._buffers["local_index"]) is not None:
+            return local_index[index]
+        # A look-up would take two kernels, since torch first widens an index of 32 bits.
+        return index - self.first if self.first else index
 
     def forward(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         options, hidden, held = self._bound
@@ -165,6 +170,13 @@ class RankExperts(torch.nn.Module):
         if is_traced(x) or not _are_rows(x, index, weights, hidden):
             return self.experts(x, index, weights)
         return moe.experts(MoeCall(options[x.dtype], x, index, weights, *held))
+
+
+def _start_of_run(expert_map: torch.Tensor) -> int | None:
+    """Returns the first of a rank's experts, if the others follow it in order."""
+    held = [(expert, local) for expert, local in enumerate(expert_map.tolist()) if local >= 0]
+    shifts = {expert - local for expert, local in held}
+    return shifts.pop() if len(shifts) == 1 else None
 
 
 def _are_rows(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, hidden: int) -> bool:

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.checkpoint import w4a4
@@ -195,15 +196,22 @@ def test_the_steps_that_lora_needs_give_what_the_whole_layer_does(device, mode):
     assert relative_error(rows.sum(1), layer(x, index, weights)) < (0.05 if mode == "fp4" else 0.01)
 
 
-def test_a_rank_adds_only_its_own_experts(device):
+@pytest.mark.parametrize("tokens", [3, 90])
+@pytest.mark.parametrize(
+    ("held", "ops"), [([0, 1], []), ([1, 2], ["sub"]), ([2, 3], ["sub"]), ([1, 3], ["index"])]
+)
+def test_a_rank_adds_only_its_own_experts(device, tokens, held, ops):
     stacks = served.random_stacks(EXPERTS, HIDDEN, 32)
-    own = stacked([stack[1::2] for stack in stacks], device=device)
-    layer = builder().experts(*own, None, torch.tensor([-1, 0, -1, 1], dtype=torch.int32))
-    x, (index, weights) = inputs(9, HIDDEN, device), random_routing(9, device, EXPERTS)
-    index[-1] = -1
-    y = layer(x, index.int(), weights).cpu()
-    assert_close(y, served.experts_result(x, index.where(index % 2 == 1, -1), weights, stacks), 2)
-    assert not y[-1].any()
+    own = stacked([[stack[expert] for expert in held] for stack in stacks], device=device)
+    expert_map = [held.index(expert) if expert in held else -1 for expert in range(EXPERTS)]
+    layer = builder().experts(*own, None, torch.tensor(expert_map, dtype=torch.int32))
+    x, (index, weights) = inputs(tokens, HIDDEN, device), random_routing(tokens, device, EXPERTS)
+    index[-2], index[-1] = -1, EXPERTS
+    y, is_held = layer(x, index.int(), weights).cpu(), (index == held[0]) | (index == held[1])
+    assert_close(y, served.experts_result(x, index.where(is_held, -1), weights, stacks), 2)
+    assert not y[-2:].any()
+    nodes = make_fx(lambda picks: layer.local(picks))(index).graph.nodes
+    assert [n.target.overloadpacket.__name__ for n in nodes if n.op == "call_function"] == ops
 
 
 @pytest.mark.gpu
