@@ -9,6 +9,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 from hybrid_fp4.core.epilogue import Activation, ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.nn.state_dict.modelopt import CODES, GLOBAL_SCALE, INPUT_SCALE
+from hybrid_fp4.vllm import reloading
 from hybrid_fp4.vllm.moe_method import BIAS, HybridFp4MoE, Loader
 
 # vLLM's own kernels fix these numbers too.
@@ -32,7 +33,7 @@ class GptOssMxfp4MoE(HybridFp4MoE):
     def _split_in_whole_blocks(self, inner: int) -> None:
         """vLLM does so by itself for this method, with biases and adapters too."""
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def _rearrange(self, layer: Any) -> None:
         # The loader does not write the last ranks' padding, whose scales would count as missing.
         inner = layer.intermediate_size_per_partition
         held = max(self.moe.intermediate_size - self.moe.tp_rank * inner, 0)
@@ -41,7 +42,6 @@ class GptOssMxfp4MoE(HybridFp4MoE):
         # Gate and up alternate along the rows.
         for parameter in (layer.w13_weight, layer.w13_weight_scale, layer.w13_bias):
             parameter.data = torch.cat([parameter.data[:, 0::2], parameter.data[:, 1::2]], 1)
-        super().process_weights_after_loading(layer)
 
 
 class GptOssNvfp4MoE(HybridFp4MoE):
@@ -73,13 +73,25 @@ class GptOssNvfp4MoE(HybridFp4MoE):
 
         def load_scales(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
             if loaded_weight.numel() not in (1, len(everyone)):
-                raise ValueError(f"the {part} of {name} must be one number, or one for each expert")
+                reason = f"the {part} of {name} must be one number, or one for each expert"
+                return reloading.refuse(layer, ValueError(reason))
             scales = loaded_weight.flatten().expand(len(everyone))
             scales = scales if part == INPUT_SCALE else scales[own]
             param.data.copy_(scales if is_down else scales[:, None].expand(param.shape))
 
         def load_stack(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
             # Matrices are stored transposed, as [E, K, N].
+            whole = [len(everyone), *param.shape[:0:-1]]
+            if not is_down:
+                whole[-1] *= moe.tp_size
+            elif part != BIAS:
+                whole[1] *= moe.tp_size
+            if list(loaded_weight.shape) != whole:
+                reason = (
+                    f"a {part} of {name} is {list(loaded_weight.shape)}, which is not how ModelOpt "
+                    f"stores the experts of this model: it must be {whole}"
+                )
+                return reloading.refuse(layer, ValueError(reason))
             stack = loaded_weight if part == BIAS else loaded_weight.mT
             if not is_down:
                 rows = stack.chunk(moe.tp_size, 1)[moe.tp_rank]
@@ -88,11 +100,6 @@ class GptOssNvfp4MoE(HybridFp4MoE):
                 stack = stack.chunk(moe.tp_size, 2)[moe.tp_rank]
             elif moe.tp_rank:  # The ranks' results are added up, so only one has the bias.
                 stack = torch.zeros_like(stack)
-            if stack.shape != (len(everyone), *param.shape[1:]):
-                raise ValueError(
-                    f"a {part} of {name} is {list(loaded_weight.shape)}, which is not how ModelOpt "
-                    "stores the experts of this model"
-                )
             for local, index in enumerate(own):
                 param.data[local].copy_(stack[index])
 

@@ -40,7 +40,11 @@ NAMES_IN_USE = {
         "apply_w2_lora",
     ),
     f"{_LOADER}.base_loader": ("create_model",),
-    f"{_LOADER}.reload.layerwise": ("_skip_layerwise_reload", "finalize_model_weights"),
+    f"{_LOADER}.reload.layerwise": (
+        "_skip_layerwise_reload",
+        "finalize_model_weights",
+        "loaded_weights",
+    ),
     "vllm.model_executor.models.utils": ("get_checkpoint_weight_mapper",),
     f"{_LOADER}.utils": ("apply_vllm_mapper", "process_weights_after_loading"),
 }

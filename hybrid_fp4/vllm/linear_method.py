@@ -77,6 +77,7 @@ class HybridFp4Linear(LinearMethodBase):
         parameter.data.copy_(whole[:, blocks.start * per_block : blocks.stop * per_block])
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        reloading.mark_missing(layer, self.builder.name)
         tensors, is_reload = parameters.take(layer, self.builder, ""), reloading.is_reload(layer)
         reloading.put(
             layer,

@@ -90,12 +90,18 @@ class HybridFp4MoE(FusedMoEMethodBase):
             if self.moe.has_bias:
                 bias = torch.zeros(shape[:2], dtype=params_dtype)
                 loader = self._loader(layer, stem, BIAS, weight_loader)
-                layer.register_parameter(stem + BIAS, _parameter(bias, weight_loader=loader))
+                parameter = _parameter(bias, weight_loader=loader, missing_value=None)
+                layer.register_parameter(stem + BIAS, parameter)
 
     def _loader(self, layer: Any, stem: str, part: str, vllms: Loader) -> Loader:
         return _load_input_scale if part == INPUT_SCALE else vllms
 
+    def _rearrange(self, layer: Any) -> None:
+        """Brings the loaded parameters into the layout that `Builder.experts` takes."""
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        reloading.mark_missing(layer, self.builder.name)
+        self._rearrange(layer)
         w13, w2 = (parameters.take(layer, self.builder, stem) for stem in self.stems)
         if self.moe.tp_rank * layer.intermediate_size_per_partition >= self.moe.intermediate_size:
             # This rank holds only padding, and scales of zero would be taken for damage.

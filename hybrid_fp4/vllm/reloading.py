@@ -10,14 +10,48 @@ from typing import Any
 
 import torch
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm.overwriting import overwrite
 
+_ERROR = "nvfp4_reload_error"
+
 
 def is_reload(layer: Any) -> bool:
     return hasattr(layer, "nvfp4")
+
+
+def refuse(layer: Any, error: Exception) -> None:
+    """Raises `error`. In a reload, the layer keeps its old weights and the error comes at the end.
+
+    Other layers have no weights until then, so raising at once would end the engine.
+    """
+    if not is_reload(layer):
+        raise error
+    vars(layer).setdefault(_ERROR, str(error))
+
+
+def mark_missing(layer: Any, name: str) -> None:
+    """In a reload, makes what was not sent look as it does in a first load.
+
+    vLLM starts the new parameters from zeros, which could pass for weights. So the scales get
+    their marks, and are loaded once more.
+    """
+    if not is_reload(layer):
+        return
+    loads = get_layerwise_info(layer).loaded_weights
+    for own, parameter in layer.named_parameters(recurse=False):
+        if not hasattr(parameter, "missing_value"):
+            continue
+        calls = [arguments for loaded, arguments in loads if loaded == own]
+        if parameter.missing_value is not None:
+            parameter.data.fill_(parameter.missing_value)
+            for call in calls:
+                parameter.weight_loader(*call.args, **call.kwargs)
+        elif not calls:
+            refuse(layer, ValueError(f"the new weights lack {own} of {name}"))
 
 
 def put(layer: Any, name: str, build: Callable[[], torch.nn.Module]) -> None:
@@ -27,12 +61,11 @@ def put(layer: Any, name: str, build: Callable[[], torch.nn.Module]) -> None:
         for part in layer.nvfp4.modules():
             # vLLM would take these modules' buffers away while it reloads.
             vars(part)["_skip_layerwise_reload"] = True
-        return
-    try:
-        overwrite(layer.nvfp4, build(), name)
-    except (ValueError, UnsupportedError) as error:
-        # Other layers have no weights at this moment, so raising now would end the engine.
-        layer.nvfp4_reload_error = str(error)
+    elif not hasattr(layer, _ERROR):
+        try:
+            overwrite(layer.nvfp4, build(), name)
+        except (ValueError, UnsupportedError, torch.OutOfMemoryError) as error:
+            refuse(layer, error)
 
 
 class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
@@ -56,8 +89,11 @@ class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
         vars(model).pop("_ckpt_param_names", None)
         if reloads_directly(model):
             raise UnsupportedError("hybrid_fp4 needs VLLM_RELOAD_MODE=layerwise in this vLLM")
-        found = (vars(layer).pop("nvfp4_reload_error", None) for layer in model.modules())
+        found = (vars(layer).pop(_ERROR, None) for layer in model.modules())
         if errors := list(filter(None, found)):
+            # The model's own hook comes after ours, and derives tensors from the new weights.
+            if hook := getattr(model, "process_weights_after_loading", None):
+                hook()
             raise ValueError(
                 f"the reload is incomplete: {len(errors)} of the model's layers kept their old "
                 f"weights, and the others have the new ones. The first reason: {errors[0]}"

@@ -29,7 +29,8 @@ def install() -> None:
         loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
     ) -> torch.nn.Module:
         model = create_model(loader, vllm_config, model_config, *args, **kwargs)
-        if model_config.quantization == NAME:
+        # Some drafts are built with the target's quantization, whatever their own config says.
+        if model_config.quantization == NAME or any(map(_is_ours, model.modules())):
             prepare(model, vllm_config)
         return model
 
@@ -65,9 +66,13 @@ def _why_no_reloading(model: torch.nn.Module, engine: Any) -> str | None:
     return None
 
 
+def _is_ours(layer: torch.nn.Module) -> bool:
+    return isinstance(getattr(layer, "quant_method", None), (HybridFp4Linear, HybridFp4MoE))
+
+
 def _bypasses_us(layer: torch.nn.Module) -> bool:
     """Some models choose their experts' method themselves, without asking the config."""
-    if isinstance(getattr(layer, "quant_method", None), (HybridFp4Linear, HybridFp4MoE)):
+    if _is_ours(layer):
         return False
     stem = "weight" if isinstance(layer, (LinearBase, ParallelLMHead)) else "w13_weight"
     # The checkpoints that we accept hold bytes only where they hold FP4 codes.

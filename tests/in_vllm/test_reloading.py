@@ -1,13 +1,18 @@
 """New weights in a running engine, as reinforcement learning sends them."""
 
+import copy
+import re
 import urllib.error
+from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.layerwise import record_metadata_for_reloading
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.vllm.building import Builder
 from tests.in_vllm.engines import (
     IS_0_35,
     PROMPTS,
@@ -30,7 +35,7 @@ from tests.in_vllm.servers import serving
 from tests.support import served
 from tests.support.checkpoints import DATA, Export, tiny_model, tiny_tokenizer
 from tests.support.layers import assert_close, random_routing
-from tests.support.mxfp4 import gpt_oss_export
+from tests.support.mxfp4 import compressed_export, gpt_oss_export
 
 
 def our_tensors(model):
@@ -38,9 +43,17 @@ def our_tensors(model):
     return {name: tensor for name, tensor in everything if ".nvfp4." in name}
 
 
+def send(model, tensors):
+    start_reload(model)
+    model.load_weights(tensors.items())
+    finish_reload(model, None, torch.device("cpu"))
+
+
 def source(kind, folder):
     if kind == "mxfp4":
         return gpt_oss_export(folder)
+    if kind == "compressed mxfp4":
+        return compressed_export()[0]
     if kind == "llama":
         model = tiny_model("llama", mlp_bias=True, attention_bias=True).bfloat16()
         fp4.quantize_model(model, ignore=[]).save_pretrained(folder)
@@ -62,14 +75,89 @@ def test_a_reload_gives_what_a_new_load_does(load_in_vllm, tmp_path, kind, activ
     new = retrained(old)
     model = load_in_vllm(old.save(tmp_path), activations)
     before = {name: (t.data_ptr(), t.clone()) for name, t in our_tensors(model).items()}
-    start_reload(model)
-    model.load_weights(new.tensors.items())
-    finish_reload(model, None, torch.device("cpu"))
+    send(model, new.tensors)
     found, wanted = our_tensors(model), our_tensors(load_in_vllm(new.save(tmp_path), activations))
     assert found.keys() == wanted.keys() == before.keys()
     for name, (address, old_values) in before.items():
         assert found[name].data_ptr() == address and torch.equal(found[name], wanted[name]), name
         assert not name.endswith("codes") or not torch.equal(found[name], old_values)
+
+
+def assert_refused_then_reloaded(model, bad, good, message):
+    """Only one layer of `bad` is at fault."""
+    before = {name: t.clone() for name, t in our_tensors(model).items() if name.endswith("codes")}
+
+    def unchanged_layers():
+        now = our_tensors(model)
+        return {name.split(".nvfp4.")[0] for name in before if torch.equal(now[name], before[name])}
+
+    with pytest.raises(ValueError, match=f"1 of the model's layers kept their old .*{message}"):
+        send(model, bad)
+    assert not any(parameter.is_meta for parameter in model.parameters())
+    assert len(unchanged_layers()) == 1
+    send(model, good)
+    assert not unchanged_layers()
+
+
+@pytest.mark.parametrize(
+    ("kind", "activations", "left_out", "message"),
+    [
+        ("mxfp4", "16bit", "down_proj_(blocks|scales)", "lack w2_weight of"),
+        ("mxfp4", "16bit", "down_proj_bias", "lack w2_bias of"),
+        ("families/gpt-oss", "16bit", "gate_up_proj_bias", "lack whole_w13_bias of"),
+        ("compressed mxfp4", "16bit", r"experts\.2\.", "weight_scale of .* is missing"),
+        ("compressed mxfp4", "16bit", "k_proj", "weight_scale of .* is missing"),
+        ("modelopt", "fp4", r"k_proj\.input_scale", "lacks input_scale"),
+        ("compressed-tensors", "fp4", r"2\.down_proj\.input", "lacks input_global_scale"),
+    ],
+)
+def test_what_a_reload_leaves_out_is_not_taken_for_zeros(
+    load_in_vllm, tmp_path, kind, activations, left_out, message
+):
+    old = source(kind, tmp_path)
+    new, pattern = retrained(old).tensors, re.compile(rf"layers\.1\..*{left_out}")
+    bad = {key: tensor for key, tensor in new.items() if not pattern.search(key)}
+    assert_refused_then_reloaded(load_in_vllm(old.save(tmp_path), activations), bad, new, message)
+
+
+@pytest.mark.parametrize(
+    ("part", "shape", "message"),
+    [("", [64], "not how ModelOpt stores"), ("_weight_scale_2", [3], "must be one number")],
+)
+def test_gpt_oss_outlives_a_tensor_of_another_shape(load_in_vllm, part, shape, message):
+    folder, key = DATA / "families/gpt-oss", f"model.layers.1.mlp.experts.down_proj{part}"
+    new = retrained(Export(folder)).tensors
+    bad = new | {key: new[key].new_ones(shape)}
+    assert_refused_then_reloaded(load_in_vllm(folder), bad, new, message)
+
+
+def test_a_layer_with_no_memory_for_repacking_keeps_its_weights(load_in_vllm, monkeypatch):
+    model, new = load_in_vllm(DATA / "modelopt"), retrained(Export(DATA / "modelopt")).tensors
+    model.process_weights_after_loading = mock.Mock()
+
+    def fail_once(*_, **__):
+        patch.undo()
+        raise torch.OutOfMemoryError("out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Builder, "experts", fail_once)
+        assert_refused_then_reloaded(model, new, new, "out of memory")
+    assert model.process_weights_after_loading.call_count == 2
+
+
+def test_a_draft_that_is_built_with_the_targets_quantization(load_in_vllm, monkeypatch):
+    """As DeepSeek's EAGLE head is. Its own config then names no method."""
+    create = model_loader.BaseModelLoader.create_model
+
+    def create_draft(loader, vllm_config, model_config, prefix):
+        draft = copy.copy(model_config)
+        draft.quantization = None
+        return create(loader, vllm_config, draft, prefix)
+
+    monkeypatch.setattr(model_loader.BaseModelLoader, "create_model", create_draft)
+    new = retrained(Export(DATA / "modelopt")).tensors
+    bad = {key: t for key, t in new.items() if not key.endswith("1.self_attn.o_proj.weight")}
+    assert_refused_then_reloaded(load_in_vllm(DATA / "modelopt"), bad, new, "lack weight of")
 
 
 @pytest.mark.usefixtures("process_group")
