@@ -70,11 +70,14 @@ class HybridFp4Linear(LinearMethodBase):
                 parameter = PerTensorScaleParameter(data=data, weight_loader=weight_loader)
             parameters.register(layer, self.builder, "", part, parameter)
 
-    def _load_window(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
-        """Replaces vLLM's loader, which cuts K evenly, where that would cut a block."""
+    def _load_window(self, param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
+        """Replaces vLLM's loader, which cuts K evenly, where that would cut a block.
+
+        A reload passes its new parameter by the name `param`.
+        """
         blocks = self.window.blocks
-        per_block = parameter.shape[1] // len(blocks)
-        parameter.data.copy_(whole[:, blocks.start * per_block : blocks.stop * per_block])
+        per_block = param.shape[1] // len(blocks)
+        param.data.copy_(loaded_weight[:, blocks.start * per_block : blocks.stop * per_block])
 
     def process_weights_after_loading(self, layer: Any) -> None:
         reloading.mark_missing(layer, self.builder.name)

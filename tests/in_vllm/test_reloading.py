@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.model_executor import model_loader
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.layerwise import record_metadata_for_reloading
 
@@ -28,12 +29,14 @@ from tests.in_vllm.layers import (
     build_experts,
     config_of,
     expert_tensors,
+    fill,
     fill_experts,
     on_rank,
 )
 from tests.in_vllm.servers import serving
 from tests.support import served
 from tests.support.checkpoints import DATA, Export, tiny_model, tiny_tokenizer
+from tests.support.helpers import relative_error
 from tests.support.layers import assert_close, random_routing
 from tests.support.mxfp4 import compressed_export, gpt_oss_export
 
@@ -177,6 +180,43 @@ def test_a_rank_is_complete_before_the_other_ranks_experts_arrive(exporter):
     x, (index, weights) = torch.randn(7, HIDDEN).bfloat16(), random_routing(7, "cpu", EXPERTS)
     wanted = served.experts_result(x, index.where(index < EXPERTS // 2, -1), weights, new)
     assert_close(layer.forward_modular(x, weights, index.int()), wanted, 2)
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_linear_layer_that_ranks_split_inside_a_block(rank):
+    (old,), (new,) = (served.random_parts([8], 48) for _ in range(2))
+    config, own = config_of("modelopt"), slice(24 * rank, 24 * rank + 24)
+    with on_rank(rank, 2, activations="16bit"):
+        layer = RowParallelLinear(48, 8, False, reduce_results=False, quant_config=config)
+        record_metadata_for_reloading(layer)
+        fill(layer, [old])
+        start_reload(layer)
+        for part, tensor in served.as_stored(new, config.nvfp4_scheme).items():
+            parameter = getattr(layer, part)
+            parameter.weight_loader(parameter, tensor)
+        finish_reload(layer, None, torch.device("cpu"))
+    x = torch.randn(7, 24).bfloat16()
+    assert_close(layer(x)[0], x.double() @ new.dequantize(torch.float64)[:, own].T, 0.51)
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("exporter", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("ranks", [2, 4], ids=["a rank with padding", "a rank with nothing"])
+def test_experts_that_ranks_split_inside_a_block(exporter, ranks):
+    old, new = (served.random_stacks(EXPERTS, HIDDEN, 48) for _ in range(2))
+    x, (index, weights) = torch.randn(7, HIDDEN).bfloat16(), random_routing(7, "cpu", EXPERTS)
+    total = 0
+    for rank in range(ranks):
+        with on_rank(rank, ranks, activations="16bit"):
+            runner = build_experts(config_of(exporter), 48)
+            record_metadata_for_reloading(runner)
+            layer = fill_experts(runner, old)
+        start_reload(runner)
+        list(runner.load_weights(expert_tensors(new, layer.quant_config.nvfp4_scheme).items()))
+        finish_reload(runner, None, torch.device("cpu"))
+        total += layer.forward_modular(x, weights, index.int()).double()
+    assert relative_error(total, served.experts_result(x, index, weights, new)) < 0.01
 
 
 @pytest.mark.full_only
