@@ -106,6 +106,17 @@ def sample_rate(run: Callable[[Work, int], float], work: Work, least_seconds: fl
     return tokens / seconds
 
 
+def merged(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Goes into nested settings, so that the user's additional config keeps a contender's."""
+    result = own | given
+    for key in own.keys() & given.keys():
+        if isinstance(own[key], dict) and isinstance(given[key], dict):
+            result[key] = merged(own[key], given[key])
+        elif own[key] != given[key]:
+            raise ValueError(f"--engine sets {key}, which this contender needs to be {own[key]!r}")
+    return result
+
+
 def write_config(shape: str, number_format: str, folder: Path) -> str:
     family, sizes = SHAPES[shape]
     config: dict[str, Any] = family | dict(zip(_SIZES, sizes, strict=False))
@@ -184,7 +195,7 @@ class Contender:
             # With a cache of a given size, the share is only what must be free at the start.
             options["kv_cache_memory_bytes"] = int(arguments.together * (1 << 30))
             options["gpu_memory_utilization"] = 0.01
-        options |= CONTENDERS[name][1] | arguments.engine
+        options |= merged(CONTENDERS[name][1], arguments.engine)
         self.arguments = arguments
         self.engine = start_engine(model, options, arguments.model in SHAPES)
 

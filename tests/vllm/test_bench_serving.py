@@ -39,6 +39,14 @@ def test_the_table_has_ratios_and_marks_what_did_not_settle():
     assert table.splitlines()[-1] == "| prefill:1x8 | 1,500 unstable |  |"
 
 
+def test_the_users_engine_arguments_do_not_undo_a_contenders():
+    own = bench.CONTENDERS["ours-fp8"][1]
+    options = bench.merged(own, {"additional_config": {"hybrid_fp4": {"activations": "fp4"}}})
+    assert options["additional_config"] == {"hybrid_fp4": {"activations": "fp4", "allow_fp8": True}}
+    with pytest.raises(ValueError, match="sets quantization"):
+        bench.merged(own, {"quantization": "modelopt_fp4"})
+
+
 def test_the_contenders_are_those_that_have_weights():
     assert bench.parse_arguments(["llama3-8b"]).contenders == list(bench.CONTENDERS)
     contenders = bench.parse_arguments(["a/model", "--bf16", "a/source"]).contenders
