@@ -4,6 +4,7 @@ vLLM shows a quantization method only single layers, so we wrap its `create_mode
 """
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
-from hybrid_fp4.vllm.moe_method import HybridFp4MoE
+from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME
 from hybrid_fp4.vllm.reloading import ReloadWatcher
 
@@ -47,13 +48,32 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
     # An adapter adds to gate and up before the activation.
     if engine.lora_config is None:
         fuse_gated_mlps(model)
+    _name_loaders(model)
     watcher = ReloadWatcher(model, _why_no_reloading(model, engine))
     if engine.weight_transfer_config is not None:
         watcher.validate_weight_reload()
     model.add_module(NAME, watcher)
 
 
+def _name_loaders(model: torch.nn.Module) -> None:
+    """The layerwise reload that we need would fail halfway, on a loader that has no name."""
+    for parameter in model.parameters():
+        loader = getattr(parameter, "weight_loader", None)
+        if isinstance(loader, functools.partial):
+            vars(loader).setdefault("__name__", "partial_loader")
+
+
 def _why_no_reloading(model: torch.nn.Module, engine: Any) -> str | None:
+    # Its loader writes the experts' global scales past the hook that a layerwise reload needs.
+    if type(model).__name__ == "Llama4ForConditionalGeneration":
+        methods = (getattr(layer, "quant_method", None) for layer in model.modules())
+        if any(isinstance(method, HybridFp4ModelOptMoE) for method in methods):
+            return "the experts of Llama 4 cannot be reloaded or transferred in ModelOpt's format"
+    for name, parameter in model.named_parameters():
+        loader = getattr(parameter, "weight_loader", None)
+        # A layerwise reload hands over the new tensor by this name, or else leaves it at zero.
+        if loader is not None and "param" not in inspect.signature(loader).parameters:
+            return f"this model's loader of {name} does not work in a layerwise reload"
     if engine.lora_config is None:
         return None
     reason = "cannot be reloaded or transferred with --enable-lora"

@@ -130,6 +130,15 @@ def test_experts_trained_for_another_format_of_inputs():
         build_experts(config_of("modelopt"), 32, qat_activation_key=kMxfp8Dynamic)
 
 
+def test_weight_transfer_with_a_loader_that_a_layerwise_reload_cannot_use():
+    """Inkling 2 has such a loader."""
+    with on_rank() as engine, refused("loader of 1.weight does not work in a layerwise reload"):
+        engine.weight_transfer_config = WeightTransferConfig(backend="ipc")
+        model = torch.nn.Sequential(build_linear(), torch.nn.RMSNorm(8))
+        model[1].weight.weight_loader = lambda target, source: target.data.copy_(source)
+        whole_model.prepare(model, engine)
+
+
 class ChoosesItsOwnMethod(RoutedExperts):
     """As the experts of Muse Spark and Nemotron Shortcut do, which need a GPU."""
 

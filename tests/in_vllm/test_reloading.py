@@ -69,6 +69,7 @@ def source(kind, folder):
     [
         ("compressed-tensors", "fp4"),
         ("families/gpt-oss", "fp4"),
+        ("families/minimax", "16bit"),
         ("llama", "16bit"),
         ("mxfp4", "16bit"),
     ],
@@ -79,7 +80,10 @@ def test_a_reload_gives_what_a_new_load_does(load_in_vllm, tmp_path, kind, activ
     model = load_in_vllm(old.save(tmp_path), activations)
     before = {name: (t.data_ptr(), t.clone()) for name, t in our_tensors(model).items()}
     send(model, new.tensors)
-    found, wanted = our_tensors(model), our_tensors(load_in_vllm(new.save(tmp_path), activations))
+    new_model = load_in_vllm(new.save(tmp_path), activations)
+    for name, parameter in new_model.named_parameters():
+        assert torch.equal(model.get_parameter(name), parameter), name
+    found, wanted = our_tensors(model), our_tensors(new_model)
     assert found.keys() == wanted.keys() == before.keys()
     for name, (address, old_values) in before.items():
         assert found[name].data_ptr() == address and torch.equal(found[name], wanted[name]), name
@@ -132,6 +136,15 @@ def test_gpt_oss_outlives_a_tensor_of_another_shape(load_in_vllm, part, shape, m
     new = retrained(Export(folder)).tensors
     bad = new | {key: new[key].new_ones(shape)}
     assert_refused_then_reloaded(load_in_vllm(folder), bad, new, message)
+
+
+def test_llama4_is_refused_before_a_weight_changes(load_in_vllm):
+    folder, refusal = DATA / "families/llama4", "Llama 4 cannot be reloaded"
+    model = load_in_vllm(folder)
+    with pytest.raises(fp4.UnsupportedError, match=refusal):
+        model.hybrid_fp4.validate_weight_reload()
+    with pytest.raises(fp4.UnsupportedError, match=refusal):
+        load_in_vllm(folder, weight_transfer_config={"backend": "ipc"})
 
 
 def test_a_layer_with_no_memory_for_repacking_keeps_its_weights(load_in_vllm, monkeypatch):
