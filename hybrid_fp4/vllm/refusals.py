@@ -69,7 +69,11 @@ def check_experts(name: str, moe: Any) -> None:
     if get_current_vllm_config().parallel_config.use_ubatching:
         _refuse(f"cannot overlap two batches in {name}; leave out --enable-dbo and --ubatch-size")
     parallel = moe.moe_parallel_config
-    if parallel.use_all2all_kernels and (backend := parallel.all2all_backend) != _ALL_GATHER:
+    backend = parallel.all2all_backend
+    if parallel.dp_size > 1 and not parallel.use_ep and backend != _ALL_GATHER:
+        # vLLM would ask this back end to gather all tokens, and fail in the first forward.
+        _refuse(f"needs --enable-expert-parallel with --all2all-backend {backend}")
+    if parallel.use_all2all_kernels and backend != _ALL_GATHER:
         if backend not in _ROW_EXCHANGES:
             _refuse(
                 f"cannot use --all2all-backend {backend}, which has its own layout of tokens or "

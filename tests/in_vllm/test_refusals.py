@@ -99,6 +99,13 @@ def test_all_to_all_back_ends_with_other_layouts(backend):
         build_experts(config_of("modelopt"), 32, dp_size=2)
 
 
+@pytest.mark.parametrize("backend", ["deepep_high_throughput", "deepep_low_latency"])
+def test_an_exchange_without_expert_parallelism(backend):
+    with on_rank() as engine, refused(f"needs --enable-expert-parallel with .* {backend}"):
+        engine.parallel_config.all2all_backend = backend
+        build_experts(config_of("modelopt"), 32, dp_size=2)
+
+
 def test_types_and_sizes_that_deepep_cannot_send(monkeypatch):
     # DeepEP is not installed, so vLLM's rule for it cannot be imported.
     monkeypatch.setattr(all2all_utils, "maybe_roundup_layer_hidden_size", lambda *_: 256)
