@@ -57,7 +57,8 @@ def uneven_export(exporter):
 def retrained(export):
     """The same checkpoint with other numbers in every matrix, and in its biases and norms."""
     export = copy.deepcopy(export)
-    for key, tensor in export.tensors.items():
+    # safetensors gives another order each time, and with it the seed would give other numbers.
+    for key, tensor in sorted(export.tensors.items()):
         if tensor.dtype == torch.uint8 and "scale" not in key:
             export.tensors[key] = tensor ^ (torch.randint_like(tensor, 256) & 0x88)
         elif "input" in key and "scale" in key:  # Merged parts must go on sharing theirs.

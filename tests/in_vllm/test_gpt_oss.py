@@ -15,7 +15,9 @@ from tests.support.layers import random_routing
 
 def with_large_biases(folder):
     export = Export(DATA / "families/gpt-oss")
-    for key, tensor in export.tensors.items():
+    # Every token picks all experts, so that no near tie in a router matters.
+    export.config["num_experts_per_tok"] = export.config["num_local_experts"]
+    for key, tensor in sorted(export.tensors.items()):
         if key.endswith("proj_bias"):
             export.tensors[key] = torch.randn_like(tensor) / 4
     return export.save(folder)
