@@ -99,6 +99,13 @@ def test_all_to_all_back_ends_with_other_layouts(backend):
         build_experts(config_of("modelopt"), 32, dp_size=2)
 
 
+@pytest.mark.parametrize("backend", ["deepep_high_throughput", "deepep_low_latency"])
+def test_an_exchange_without_expert_parallelism(backend):
+    with on_rank() as engine, refused(f"needs --enable-expert-parallel with .* {backend}"):
+        engine.parallel_config.all2all_backend = backend
+        build_experts(config_of("modelopt"), 32, dp_size=2)
+
+
 def test_types_and_sizes_that_deepep_cannot_send(monkeypatch):
     # DeepEP is not installed, so vLLM's rule for it cannot be imported.
     monkeypatch.setattr(all2all_utils, "maybe_roundup_layer_hidden_size", lambda *_: 256)
@@ -128,6 +135,15 @@ def test_gpt_oss_in_the_nvfp4_of_compressed_tensors():
 def test_experts_trained_for_another_format_of_inputs():
     with on_rank(), refused("was trained for inputs in"):
         build_experts(config_of("modelopt"), 32, qat_activation_key=kMxfp8Dynamic)
+
+
+def test_weight_transfer_with_a_loader_that_a_layerwise_reload_cannot_use():
+    """Inkling 2 has such a loader."""
+    with on_rank() as engine, refused("loader of 1.weight does not work in a layerwise reload"):
+        engine.weight_transfer_config = WeightTransferConfig(backend="ipc")
+        model = torch.nn.Sequential(build_linear(), torch.nn.RMSNorm(8))
+        model[1].weight.weight_loader = lambda target, source: target.data.copy_(source)
+        whole_model.prepare(model, engine)
 
 
 class ChoosesItsOwnMethod(RoutedExperts):

@@ -1,13 +1,19 @@
 """New weights in a running engine, as reinforcement learning sends them."""
 
+import copy
+import re
 import urllib.error
+from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor import model_loader
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.layerwise import record_metadata_for_reloading
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.vllm.building import Builder
 from tests.in_vllm.engines import (
     IS_0_35,
     PROMPTS,
@@ -23,14 +29,16 @@ from tests.in_vllm.layers import (
     build_experts,
     config_of,
     expert_tensors,
+    fill,
     fill_experts,
     on_rank,
 )
 from tests.in_vllm.servers import serving
 from tests.support import served
 from tests.support.checkpoints import DATA, Export, tiny_model, tiny_tokenizer
+from tests.support.helpers import relative_error
 from tests.support.layers import assert_close, random_routing
-from tests.support.mxfp4 import gpt_oss_export
+from tests.support.mxfp4 import compressed_export, gpt_oss_export
 
 
 def our_tensors(model):
@@ -38,9 +46,17 @@ def our_tensors(model):
     return {name: tensor for name, tensor in everything if ".nvfp4." in name}
 
 
+def send(model, tensors):
+    start_reload(model)
+    model.load_weights(tensors.items())
+    finish_reload(model, None, torch.device("cpu"))
+
+
 def source(kind, folder):
     if kind == "mxfp4":
         return gpt_oss_export(folder)
+    if kind == "compressed mxfp4":
+        return compressed_export()[0]
     if kind == "llama":
         model = tiny_model("llama", mlp_bias=True, attention_bias=True).bfloat16()
         fp4.quantize_model(model, ignore=[]).save_pretrained(folder)
@@ -53,6 +69,7 @@ def source(kind, folder):
     [
         ("compressed-tensors", "fp4"),
         ("families/gpt-oss", "fp4"),
+        ("families/minimax", "16bit"),
         ("llama", "16bit"),
         ("mxfp4", "16bit"),
     ],
@@ -62,14 +79,101 @@ def test_a_reload_gives_what_a_new_load_does(load_in_vllm, tmp_path, kind, activ
     new = retrained(old)
     model = load_in_vllm(old.save(tmp_path), activations)
     before = {name: (t.data_ptr(), t.clone()) for name, t in our_tensors(model).items()}
-    start_reload(model)
-    model.load_weights(new.tensors.items())
-    finish_reload(model, None, torch.device("cpu"))
-    found, wanted = our_tensors(model), our_tensors(load_in_vllm(new.save(tmp_path), activations))
+    send(model, new.tensors)
+    new_model = load_in_vllm(new.save(tmp_path), activations)
+    for name, parameter in new_model.named_parameters():
+        assert torch.equal(model.get_parameter(name), parameter), name
+    found, wanted = our_tensors(model), our_tensors(new_model)
     assert found.keys() == wanted.keys() == before.keys()
     for name, (address, old_values) in before.items():
         assert found[name].data_ptr() == address and torch.equal(found[name], wanted[name]), name
         assert not name.endswith("codes") or not torch.equal(found[name], old_values)
+
+
+def assert_refused_then_reloaded(model, bad, good, message):
+    """Only one layer of `bad` is at fault."""
+    before = {name: t.clone() for name, t in our_tensors(model).items() if name.endswith("codes")}
+
+    def unchanged_layers():
+        now = our_tensors(model)
+        return {name.split(".nvfp4.")[0] for name in before if torch.equal(now[name], before[name])}
+
+    with pytest.raises(ValueError, match=f"1 of the model's layers kept their old .*{message}"):
+        send(model, bad)
+    assert not any(parameter.is_meta for parameter in model.parameters())
+    assert len(unchanged_layers()) == 1
+    send(model, good)
+    assert not unchanged_layers()
+
+
+@pytest.mark.parametrize(
+    ("kind", "activations", "left_out", "message"),
+    [
+        ("mxfp4", "16bit", "down_proj_(blocks|scales)", "lack w2_weight of"),
+        ("mxfp4", "16bit", "down_proj_bias", "lack w2_bias of"),
+        ("families/gpt-oss", "16bit", "gate_up_proj_bias", "lack whole_w13_bias of"),
+        ("compressed mxfp4", "16bit", r"experts\.2\.", "weight_scale of .* is missing"),
+        ("compressed mxfp4", "16bit", "k_proj", "weight_scale of .* is missing"),
+        ("modelopt", "fp4", r"k_proj\.input_scale", "lacks input_scale"),
+        ("compressed-tensors", "fp4", r"2\.down_proj\.input", "lacks input_global_scale"),
+    ],
+)
+def test_what_a_reload_leaves_out_is_not_taken_for_zeros(
+    load_in_vllm, tmp_path, kind, activations, left_out, message
+):
+    old = source(kind, tmp_path)
+    new, pattern = retrained(old).tensors, re.compile(rf"layers\.1\..*{left_out}")
+    bad = {key: tensor for key, tensor in new.items() if not pattern.search(key)}
+    assert_refused_then_reloaded(load_in_vllm(old.save(tmp_path), activations), bad, new, message)
+
+
+@pytest.mark.parametrize(
+    ("part", "shape", "message"),
+    [("", [64], "not how ModelOpt stores"), ("_weight_scale_2", [3], "must be one number")],
+)
+def test_gpt_oss_outlives_a_tensor_of_another_shape(load_in_vllm, part, shape, message):
+    folder, key = DATA / "families/gpt-oss", f"model.layers.1.mlp.experts.down_proj{part}"
+    new = retrained(Export(folder)).tensors
+    bad = new | {key: new[key].new_ones(shape)}
+    assert_refused_then_reloaded(load_in_vllm(folder), bad, new, message)
+
+
+def test_llama4_is_refused_before_a_weight_changes(load_in_vllm):
+    folder, refusal = DATA / "families/llama4", "Llama 4 cannot be reloaded"
+    model = load_in_vllm(folder)
+    with pytest.raises(fp4.UnsupportedError, match=refusal):
+        model.hybrid_fp4.validate_weight_reload()
+    with pytest.raises(fp4.UnsupportedError, match=refusal):
+        load_in_vllm(folder, weight_transfer_config={"backend": "ipc"})
+
+
+def test_a_layer_with_no_memory_for_repacking_keeps_its_weights(load_in_vllm, monkeypatch):
+    model, new = load_in_vllm(DATA / "modelopt"), retrained(Export(DATA / "modelopt")).tensors
+    model.process_weights_after_loading = mock.Mock()
+
+    def fail_once(*_, **__):
+        patch.undo()
+        raise torch.OutOfMemoryError("out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Builder, "experts", fail_once)
+        assert_refused_then_reloaded(model, new, new, "out of memory")
+    assert model.process_weights_after_loading.call_count == 2
+
+
+def test_a_draft_that_is_built_with_the_targets_quantization(load_in_vllm, monkeypatch):
+    """As DeepSeek's EAGLE head is. Its own config then names no method."""
+    create = model_loader.BaseModelLoader.create_model
+
+    def create_draft(loader, vllm_config, model_config, prefix):
+        draft = copy.copy(model_config)
+        draft.quantization = None
+        return create(loader, vllm_config, draft, prefix)
+
+    monkeypatch.setattr(model_loader.BaseModelLoader, "create_model", create_draft)
+    new = retrained(Export(DATA / "modelopt")).tensors
+    bad = {key: t for key, t in new.items() if not key.endswith("1.self_attn.o_proj.weight")}
+    assert_refused_then_reloaded(load_in_vllm(DATA / "modelopt"), bad, new, "lack weight of")
 
 
 @pytest.mark.usefixtures("process_group")
@@ -89,6 +193,43 @@ def test_a_rank_is_complete_before_the_other_ranks_experts_arrive(exporter):
     x, (index, weights) = torch.randn(7, HIDDEN).bfloat16(), random_routing(7, "cpu", EXPERTS)
     wanted = served.experts_result(x, index.where(index < EXPERTS // 2, -1), weights, new)
     assert_close(layer.forward_modular(x, weights, index.int()), wanted, 2)
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_linear_layer_that_ranks_split_inside_a_block(rank):
+    (old,), (new,) = (served.random_parts([8], 48) for _ in range(2))
+    config, own = config_of("modelopt"), slice(24 * rank, 24 * rank + 24)
+    with on_rank(rank, 2, activations="16bit"):
+        layer = RowParallelLinear(48, 8, False, reduce_results=False, quant_config=config)
+        record_metadata_for_reloading(layer)
+        fill(layer, [old])
+        start_reload(layer)
+        for part, tensor in served.as_stored(new, config.nvfp4_scheme).items():
+            parameter = getattr(layer, part)
+            parameter.weight_loader(parameter, tensor)
+        finish_reload(layer, None, torch.device("cpu"))
+    x = torch.randn(7, 24).bfloat16()
+    assert_close(layer(x)[0], x.double() @ new.dequantize(torch.float64)[:, own].T, 0.51)
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize("exporter", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("ranks", [2, 4], ids=["a rank with padding", "a rank with nothing"])
+def test_experts_that_ranks_split_inside_a_block(exporter, ranks):
+    old, new = (served.random_stacks(EXPERTS, HIDDEN, 48) for _ in range(2))
+    x, (index, weights) = torch.randn(7, HIDDEN).bfloat16(), random_routing(7, "cpu", EXPERTS)
+    total = 0
+    for rank in range(ranks):
+        with on_rank(rank, ranks, activations="16bit"):
+            runner = build_experts(config_of(exporter), 48)
+            record_metadata_for_reloading(runner)
+            layer = fill_experts(runner, old)
+        start_reload(runner)
+        list(runner.load_weights(expert_tensors(new, layer.quant_config.nvfp4_scheme).items()))
+        finish_reload(runner, None, torch.device("cpu"))
+        total += layer.forward_modular(x, weights, index.int()).double()
+    assert relative_error(total, served.experts_result(x, index, weights, new)) < 0.01
 
 
 @pytest.mark.full_only
