@@ -45,6 +45,7 @@ def _launch(
             picks_per_input=1 if half else routing.picks_per_input,
             picks_per_output=picks_per_output,
             k_warps=tile.k_warps,
+            output_rows=picks // picks_per_output,
         ),
         smem_bytes=token_bytes(picks_per_output, k),
         use_pdl=target.has_dependent_launch,

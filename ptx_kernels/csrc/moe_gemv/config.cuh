@@ -21,6 +21,7 @@ struct Params {
   int picks_per_input;   // Picks that read the same row of `a`.
   int picks_per_output;  // Picks that are added up in one row of the output.
   int k_warps;           // Warps that split the K of one pick.
+  uint32_t output_rows;
 };
 
 template <typename Options>
@@ -45,11 +46,10 @@ struct Place {
     // its weights once, and L2 does the rest.
     constexpr uint32_t kAdjacentTiles = 4;
     static_assert(Config::kTilesPerAtom % kAdjacentTiles == 0);
-    const uint32_t rows = uint32_t(params.group.m) / uint32_t(params.picks_per_output);
-    const uint32_t band = blockIdx.x / kAdjacentTiles / rows;
+    const uint32_t band = blockIdx.x / kAdjacentTiles / params.output_rows;
     const uint32_t tile = band * kAdjacentTiles + blockIdx.x % kAdjacentTiles;
     const uint32_t within = tile % Config::kTilesPerAtom;
-    output_row = blockIdx.x / kAdjacentTiles - band * rows;
+    output_row = blockIdx.x / kAdjacentTiles - band * params.output_rows;
     first_column = tile / Config::kTilesPerAtom * kAtomRows + within % 4 * kRunRows +
                    within / 4 * Config::kRuns * 32;
     slot = warp_index() / uint32_t(params.k_warps);
