@@ -25,11 +25,11 @@ def prefetches(shape, target=HOPPER):
     "shape",
     [
         "gemm 1x4096x14336",
-        "gemm 3x37x1056",
-        "gemm 40x1000x4128 L=3",
+        "gemm 3x1037x16416",
+        "gemm 40x1400x4128 L=3",
         "dual_gemm 12x14336x4096",
         "grouped_dual_gemm 256x768x2048 E=128",
-        "grouped_gemm 5x200x2080 E=3",
+        "grouped_gemm 5x2900x2080 E=3",
     ],
 )
 def test_the_stretches_are_aligned_apart_and_inside_the_weights(shape):
@@ -48,6 +48,7 @@ def test_the_stretches_are_aligned_apart_and_inside_the_weights(shape):
 @pytest.mark.parametrize(
     ("shape", "arch"),
     [
+        ("gemm 1x2048x4096", "sm_90"),
         ("gemm 96x4096x14336", "sm_90"),
         ("grouped_gemm 64x2048x768 E=128", "sm_90"),
         ("grouped_gemm [3,5]x2048x4096", "sm_90"),
