@@ -1,6 +1,7 @@
 """Builds the structs of `csrc/common/group.cuh`, and the macros that every GEMM takes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from hybrid_fp4.core.schedule import Schedule
 from hybrid_fp4.core.target import RESERVED_SMEM_BYTES, Target
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Bytes, Struct, Words, layout_of
+from hybrid_fp4.ptx_kernels.weight_caching import weight_caching
 
 _OPERAND_MEMBERS = tuple(field.name.lower().replace("_", ".", 1) for field in Field)
 _ACTIVATION_PARAMETERS = 3
@@ -101,15 +103,31 @@ class ProgramBuilder:
 
 
 def single_tile_table(
-    problem: Problem, schedule: Schedule, builder: ProgramBuilder, prefetch: Struct
+    problem: Problem,
+    target: Target,
+    schedule: Schedule,
+    builder: ProgramBuilder,
+    prefetching: int,
+    split: int = 1,
 ) -> tuple[Struct, int]:
-    """The table of `csrc/common/single_tile.cuh`, and the number of tiles."""
-    records, tiles = [], 0
-    for index, (m, _, _) in enumerate(problem.shapes):
-        tiles += schedule.tiles(problem, index)
-        group, rows = group_struct(problem, index), m + problem.a_row_gap
-        records.append(Struct(group=group, prefetch=prefetch, a_matrix_rows=rows, work_end=tiles))
-    return builder.table(records), tiles
+    """The table of `csrc/common/single_tile.cuh`, and the number of CTAs.
+
+    The first `prefetching` CTAs may prefetch weights.
+    """
+    ends = list(
+        itertools.accumulate(schedule.tiles(problem, at) for at in range(len(problem.shapes)))
+    )
+    caching = weight_caching(problem, target, schedule.block_m, ends[-1] * split, prefetching)
+    records = [
+        Struct(
+            group=group_struct(problem, at),
+            caching=caching,
+            a_matrix_rows=m + problem.a_row_gap,
+            work_end=ends[at],
+        )
+        for at, (m, _, _) in enumerate(problem.shapes)
+    ]
+    return builder.table(records), ends[-1] * split
 
 
 def _upload_launch(

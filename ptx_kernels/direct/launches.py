@@ -8,18 +8,15 @@ from hybrid_fp4.core.target import RESERVED_SMEM_BYTES, Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
 from hybrid_fp4.ptx_kernels.groups import ProgramBuilder, problem_defines, single_tile_table
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
-from hybrid_fp4.ptx_kernels.weight_prefetch import NO_PREFETCH, weight_prefetch
 
 
 def describe(problem: Problem, target: Target, tile: TileConfig) -> Program:
     builder = ProgramBuilder(problem)
     schedule = Schedule(tile.block_m, tile.block_n(problem), n_alignment=ATOM_ROWS)
-    prefetch = NO_PREFETCH
     # The kernel prefetches its first turn along K itself, which is enough where K has only two.
-    if problem.shapes[0][2] > 2 * tile.warps * BLOCK_K:
-        places = tile.ctas_per_sm(target) * target.sms
-        prefetch = weight_prefetch(problem, target, schedule.tiles(problem, 0), places)
-    table, tiles = single_tile_table(problem, schedule, builder, prefetch)
+    is_long = problem.shapes[0][2] > 2 * tile.warps * BLOCK_K
+    prefetching = tile.ctas_per_sm(target) * target.sms if is_long else 0
+    table, tiles = single_tile_table(problem, target, schedule, builder, prefetching)
     smem_bytes = tile.warps * tile.block_m * (tile.weight_rows + 4) * 4
     defines = problem_defines(problem) | {
         "BLOCK_M": tile.block_m,

@@ -11,15 +11,12 @@ from hybrid_fp4.ptx_kernels.groups import (
 )
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.skinny.tile import BLOCK_K, TileConfig
-from hybrid_fp4.ptx_kernels.weight_prefetch import weight_prefetch
 
 
 def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> Program:
     builder = ProgramBuilder(problem)
     schedule, per_sm = tile.schedule(problem), tile.ctas_per_sm(problem, target, split)
-    ctas = schedule.tiles(problem, 0) * split
-    prefetch = weight_prefetch(problem, target, ctas, per_sm * target.sms)
-    table, tiles = single_tile_table(problem, schedule, builder, prefetch)
+    table, ctas = single_tile_table(problem, target, schedule, builder, per_sm * target.sms, split)
     defines = problem_defines(problem) | {
         "BLOCK_M": tile.block_m,
         "STRIPS": tile.strips,
@@ -30,11 +27,11 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
         "REGISTERS": tile.registers(problem),
     }
     smem_bytes = tile.smem_bytes(problem, split)
-    if ceil_div(tiles * split, target.sms) < per_sm:
-        smem_bytes = max(smem_bytes, smem_against_crowding(tiles * split, target))
+    if ceil_div(ctas, target.sms) < per_sm:
+        smem_bytes = max(smem_bytes, smem_against_crowding(ctas, target))
     gemm = Launch(
         Source("skinny/skinny_gemm.cu", tuple(defines.items())),
-        blocks=tiles * split,
+        blocks=ctas,
         threads=tile.warps * 32,
         params=table,
         smem_bytes=smem_bytes,

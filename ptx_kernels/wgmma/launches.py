@@ -17,7 +17,7 @@ from hybrid_fp4.ptx_kernels.prepass import GroupInputs
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Array, Struct, TensorMap
 from hybrid_fp4.ptx_kernels.stream_k import StreamK, describe_reduce, stream_last_wave
-from hybrid_fp4.ptx_kernels.weight_prefetch import weight_prefetch
+from hybrid_fp4.ptx_kernels.weight_caching import weight_caching
 from hybrid_fp4.ptx_kernels.wgmma.tile import WARPGROUP_ROWS, WIDTH_STEP, TileConfig
 
 _BAND = 8  # As `Tiling::kBand`.
@@ -55,7 +55,6 @@ def describe(
     if persistent and problem.form == "experts":
         # The kernel may pick a smaller block_m, which gives tiles for more SMs.
         tiles = schedule._replace(block_m=tile.heights(problem)[0]).tiles(problem, 0)
-    prefetch = weight_prefetch(problem, target, tiles * split, target.sms)
     gemm = Launch(
         _gemm_source(problem, target, tile),
         blocks=min(max(tiles, plan.workers), target.sms) if persistent else tiles * split,
@@ -65,7 +64,7 @@ def describe(
             split=_small_divisor(split),
             stages=memory.stages,
             buffer_offset=memory.buffer_offset,
-            prefetch=prefetch,
+            caching=weight_caching(problem, target, tile.block_m, tiles * split, target.sms),
             stream_k=stream_k,
             powers_of_two=_POWERS_OF_TWO,
             table=builder.table(records),

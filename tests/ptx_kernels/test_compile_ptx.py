@@ -13,6 +13,7 @@ from hybrid_fp4.ptx_kernels.examples import example_programs
 from hybrid_fp4.ptx_kernels.nvfp4_output.checking import cases_for as quantizing_cases
 from hybrid_fp4.ptx_kernels.runtime.compiler import compile_source
 from tests.support.sample import sampled_builds, with_twins_left_to_full
+from tests.support.sass import assert_cache_hints_are_legal
 
 # By the first word of a kernel's name.
 MMA_OF_FAMILY = {
@@ -58,6 +59,7 @@ def assert_builds_cleanly(kernel, sources, target):
         assert b"__cuda_syscall" not in cubin
         # Such as C7510, serialized wgmma, or C7508, an ignored register budget.
         assert not re.search(r"warning|\(C75\d\d\)", log), log
+        assert_cache_hints_are_legal(ptx, cubin)
         if source.entry.endswith("_gemm"):
             gemm = ptx
     assert re.search(MMA_OF_FAMILY[kernel.name.split("_")[0]], gemm)

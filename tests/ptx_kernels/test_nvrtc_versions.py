@@ -9,6 +9,7 @@ from hybrid_fp4.dispatch import registry
 from hybrid_fp4.ptx_kernels.base import build_program
 from hybrid_fp4.ptx_kernels.examples import example_programs
 from hybrid_fp4.ptx_kernels.runtime.compiler import nvrtc_version
+from tests.support.sass import assert_cache_hints_are_legal
 
 _PER_FAMILY = 4
 
@@ -34,7 +35,9 @@ def test_nvrtc_is_of_the_same_cuda_as_the_bindings():
 
 @pytest.mark.parametrize(("kernel", "problem", "target"), list(samples()))
 def test_a_gemm(kernel, problem, target):
-    assert all(binary.cubin.startswith(b"\x7fELF") for binary in kernel.build(problem, target))
+    for binary in kernel.build(problem, target):
+        assert binary.cubin.startswith(b"\x7fELF")
+        assert_cache_hints_are_legal(binary.ptx, binary.cubin)
 
 
 def test_the_kernels_outside_the_families():

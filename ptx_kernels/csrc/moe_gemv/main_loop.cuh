@@ -80,13 +80,15 @@ class MainLoop {
 
   DEVICE void load(Weights& weights, uint32_t block) {
     if (block >= lane_end_) return;
+    // As in ptx_kernels/weight_caching.py. Picks that share an expert read it at the same time.
+    const uint64_t policy = createpolicy(TARGET_ARCH == 900);
 #pragma unroll
     for (int run = 0; run < Config::kAllRuns; ++run) {
       if (run % Config::kRuns == 0) {
-        scales_[run / Config::kRuns].load_from_l2(weights.scales[run / Config::kRuns]);
+        scales_[run / Config::kRuns].load_from_l2(weights.scales[run / Config::kRuns], policy);
         scales_[run / Config::kRuns] += stride_ * (kBlockK / kAtomK * kAtomBytes);
       }
-      codes_[run].load_from_l2(weights.codes[run]);
+      codes_[run].load_from_l2(weights.codes[run], policy);
       codes_[run] += stride_ * (kBlockK / 2);
     }
   }

@@ -36,17 +36,31 @@ DEVICE void cp_async_or_zeros(uint32_t destination, GlobalAddress source, bool z
   // clang-format on
 }
 
-// The same for 16 bytes at an offset from `base`. Only lanes with `condition` copy. It is a
-// predicate, since the compiler would make a branch around the copy and its address.
+// The same for 16 bytes at an offset from `base`.
+DEVICE void cp_async_or_zeros(uint32_t destination, const void* base, uint32_t offset, bool zeros) {
+  asm volatile(
+      "{\n.reg .pred zeros;\n.reg .u64 source;\nsetp.ne.u32 zeros, %3, 0;\n"
+      "cvt.u64.u32 source, %2;\nadd.u64 source, source, %1;\n"
+      "cp.async.cg.shared.global.L2::256B [%0], [source], 16, zeros;\n}" ::"r"(destination),
+      "l"(__cvta_generic_to_global(base)), "r"(offset), "r"(uint32_t{zeros})
+      : "memory");
+}
+
+// The same with a policy for L2. Only lanes with `condition` copy. It is a predicate, since the
+// compiler would make a branch around the copy and its address.
+//
+// `destination` must be an `opaque` value plus a constant. If ptxas before 13.4 can put a part of
+// it into a uniform register, it emits an illegal instruction.
 DEVICE void cp_async_or_zeros(uint32_t destination, const void* base, uint32_t offset, bool zeros,
-                              bool condition = true) {
+                              uint64_t policy, bool condition = true) {
   asm volatile(
       "{\n.reg .pred p, zeros;\n.reg .u64 source;\n"
       "setp.ne.u32 p, %3, 0;\nsetp.ne.u32 zeros, %4, 0;\n"
       "cvt.u64.u32 source, %2;\nadd.u64 source, source, %1;\n"
-      "@p cp.async.cg.shared.global.L2::256B [%0], [source], 16, zeros;\n}" ::"r"(destination),
+      "@p cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [source], 16, zeros, %5;\n}" ::
+          "r"(destination),
       "l"(__cvta_generic_to_global(base)), "r"(offset), "r"(uint32_t{condition}),
-      "r"(uint32_t{zeros})
+      "r"(uint32_t{zeros}), "l"(policy)
       : "memory");
 }
 

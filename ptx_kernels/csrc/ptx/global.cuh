@@ -3,7 +3,8 @@
 
 #include "common/base.cuh"
 
-// L2 policies, by how soon a line should make room for others.
+// L2 policies, by how soon a line should make room for others. `evict_unchanged` is the one that
+// acts as no policy does. With `evict_normal`, a GEMM for few tokens takes an H200 a sixth longer.
 #define CREATEPOLICY(priority)                                                    \
   DEVICE uint64_t createpolicy_##priority() {                                     \
     uint64_t policy;                                                              \
@@ -11,9 +12,13 @@
     return policy;                                                                \
   }
 CREATEPOLICY(evict_first)
-CREATEPOLICY(evict_normal)
+CREATEPOLICY(evict_unchanged)
 CREATEPOLICY(evict_last)
 #undef CREATEPOLICY
+
+DEVICE uint64_t createpolicy(bool evicts_first) {
+  return evicts_first ? createpolicy_evict_first() : createpolicy_evict_unchanged();
+}
 
 // An address that is computed once. Given a plain pointer, the compiler would sink the arithmetic
 // to each use, which moves it from before griddepcontrol.wait to after it.
@@ -45,7 +50,7 @@ class GlobalAddress {
     asm volatile("" : "+l"(bits_));
   }
 
-  // For bytes that are read once.
+  // For bytes that are read once. On Hopper this takes as long as with an evict-first policy.
   DEVICE void stream(uint32_t (&words)[4]) const {
     asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -54,17 +59,17 @@ class GlobalAddress {
   }
 
   // These bypass L1, whose lines may be stale until griddepcontrol.wait.
-  DEVICE void load_from_l2(uint32_t (&words)[4]) const {
-    asm volatile("ld.global.cg.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  DEVICE void load_from_l2(uint32_t (&words)[4], uint64_t policy) const {
+    asm volatile("ld.global.cg.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(bits_)
+                 : "l"(bits_), "l"(policy)
                  : "memory");
   }
 
-  DEVICE void load_from_l2(uint32_t (&words)[2]) const {
-    asm volatile("ld.global.cg.L2::256B.v2.u32 {%0, %1}, [%2];"
+  DEVICE void load_from_l2(uint32_t (&words)[2], uint64_t policy) const {
+    asm volatile("ld.global.cg.L2::cache_hint.L2::256B.v2.u32 {%0, %1}, [%2], %3;"
                  : "=r"(words[0]), "=r"(words[1])
-                 : "l"(bits_)
+                 : "l"(bits_), "l"(policy)
                  : "memory");
   }
 

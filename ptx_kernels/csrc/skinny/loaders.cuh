@@ -22,7 +22,9 @@ struct Strip {
 template <typename Config>
 class WeightLoader {
  public:
-  DEVICE WeightLoader(const Group& group, const Tile& tile, uint32_t block) {
+  DEVICE WeightLoader(const Record& record, const Tile& tile, uint32_t block)
+      : policy_(record.caching.policy<Config>()) {
+    const Group& group = record.group;
     const uint32_t lane = lane_index(), row_bytes = uint32_t(group.k) / 2;
     const uint32_t first_row = uint32_t(tile.first_column) / kAtomRows * kAtomRows;
 #pragma unroll
@@ -57,7 +59,9 @@ class WeightLoader {
     }
     for (const uint8_t*& address : codes_) compute_here(address);
     compute_here(scales_);
-    scales_at_ = opaque(lane / 2 % 2 * 2 * kSectorBytes + lane / kPieces * 4 + lane % 2 * 2);
+    // It counts from the lane's own bytes, which spares a register for the start of the stage.
+    scales_at_ =
+        opaque(lane / 2 % 2 * 2 * kSectorBytes + lane / kPieces * 4 + lane % 2 * 2 - lane * 16);
   }
 
   // Brings the first block into L2.
@@ -72,18 +76,19 @@ class WeightLoader {
     }
   }
 
-  // `k_left` counts from the start of the block.
-  DEVICE void copy(uint32_t stage, int strip, int k_left) const {
-    const uint32_t lane = lane_index(), destination = stage + lane * 16 + offset_of(strip);
+  // `own_bytes` are this lane's first 16 in the stage. `k_left` counts from the start of the block.
+  DEVICE void copy(uint32_t own_bytes, int strip, int k_left) const {
+    const uint32_t lane = lane_index(), destination = own_bytes + offset_of(strip);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int which = Config::kGated ? half : 0;
       const int sector = Config::kGated ? strip : strip * 2 + half;
       cp_async_or_zeros(destination + half * Config::kSectorCodeBytes, codes_[which],
-                        code_offsets_[sector], is_past_k<Config>(lane % kPieces * kPieceK, k_left));
+                        code_offsets_[sector], is_past_k<Config>(lane % kPieces * kPieceK, k_left),
+                        policy_);
     }
     cp_async_or_zeros(destination + Config::kStripScalesAt, scales_, scale_offsets_[strip],
-                      is_past_k<Config>(lane / 4 * kAtomK, k_left), lane < 8);
+                      is_past_k<Config>(lane / 4 * kAtomK, k_left), policy_, lane < 8);
   }
 
   DEVICE void advance(uint32_t blocks) {
@@ -92,14 +97,15 @@ class WeightLoader {
     scales_ += blocks * (kBlockAtoms * kAtomBytes);
   }
 
-  DEVICE Strip read(uint32_t stage, int strip) const {
+  DEVICE Strip read(uint32_t own_bytes, int strip) const {
     Strip loaded;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      loaded.scales[half] = ld_shared_u16(
-          stage + scales_at_ + (offset_of(strip) + Config::kStripScalesAt + half * kSectorBytes));
-      ld_shared_v4(loaded.codes[half], stage + lane_index() * 16 +
-                                           (offset_of(strip) + half * Config::kSectorCodeBytes));
+      loaded.scales[half] =
+          ld_shared_u16(own_bytes + scales_at_ +
+                        (offset_of(strip) + Config::kStripScalesAt + half * kSectorBytes));
+      ld_shared_v4(loaded.codes[half],
+                   own_bytes + (offset_of(strip) + half * Config::kSectorCodeBytes));
     }
     return loaded;
   }
@@ -111,6 +117,7 @@ class WeightLoader {
     return Config::kStripsAt + strip * Config::kStripBytes;
   }
 
+  const uint64_t policy_;
   const uint8_t *codes_[Config::kMatrices], *scales_;
   uint32_t code_offsets_[kSectors], scale_offsets_[Config::kStrips], scales_at_;
 };

@@ -25,9 +25,10 @@ template <typename Config>
 class MainLoop {
  public:
   DEVICE MainLoop(const Record& record, const Tile& tile, Share warp, uint32_t ring)
-      : weights_(record.group, tile, warp.index),
+      : weights_(record, tile, warp.index),
         tokens_(record, tile, warp.index),
         ring_(ring),
+        own_bytes_(opaque(ring + lane_index() * 16)),
         warps_(warp.count),
         k_to_copy_((tile.is_zero ? 0 : record.group.k) - warp.index * kBlockK) {}
 
@@ -38,14 +39,14 @@ class MainLoop {
     for (int stage = 0; stage < Config::kStages; ++stage) {
 #pragma unroll
       for (int strip = 0; strip < Config::kStrips; ++strip) {
-        copy(ring_ + stage * Config::kStageBytes, strip);
+        copy(ring_ + stage * Config::kStageBytes, own_bytes_ + stage * Config::kStageBytes, strip);
       }
     }
   }
 
   // The ring is free afterwards.
   DEVICE void run(typename Config::Accumulators& acc) {
-    uint32_t stage = ring_;
+    uint32_t stage = ring_, own_bytes = own_bytes_;
     const int k_ahead = Config::kStages * warps_ * kBlockK;
 #pragma unroll 1
     while (k_to_copy_ + k_ahead > 0) {
@@ -56,26 +57,27 @@ class MainLoop {
 #pragma unroll
       for (int strip = 0; strip < Config::kStrips; ++strip) {
         take_over_in_warp<Config::kStages * Config::kStrips - 1>();
-        const Strip weights = weights_.read(stage, strip);
+        const Strip weights = weights_.read(own_bytes, strip);
 #pragma unroll
         for (int panel = 0; panel < Config::kPanels; ++panel) {
           if (strip == 0) tokens_.read(tokens[panel], stage, panel);
         }
         hand_back_in_warp();
-        copy(stage, strip);
+        copy(stage, own_bytes, strip);
         multiply(acc[strip], weights, tokens, inside);
       }
       if constexpr (Config::kStages > 1) {
-        stage += Config::kStageBytes;
-        if (stage == ring_ + Config::kStages * Config::kStageBytes) stage = ring_;
+        const bool wraps = stage == ring_ + (Config::kStages - 1) * Config::kStageBytes;
+        stage = wraps ? ring_ : stage + Config::kStageBytes;
+        own_bytes = wraps ? own_bytes_ : own_bytes + Config::kStageBytes;
       }
     }
     take_over_in_warp<0>();
   }
 
  private:
-  DEVICE void copy(uint32_t stage, int strip) {
-    weights_.copy(stage, strip, k_to_copy_);
+  DEVICE void copy(uint32_t stage, uint32_t own_bytes, int strip) {
+    weights_.copy(own_bytes, strip, k_to_copy_);
     if (strip == 0) tokens_.copy(stage, k_to_copy_);
     cp_async_commit();
     if (strip < Config::kStrips - 1) return;
@@ -111,7 +113,7 @@ class MainLoop {
 
   WeightLoader<Config> weights_;
   typename TokenLoaderOf<Config>::Type tokens_;
-  const uint32_t ring_, warps_;
+  const uint32_t ring_, own_bytes_, warps_;
   int k_to_copy_;  // What is left of K at the next block to copy.
 };
 

@@ -57,8 +57,9 @@ class TileLoader {
       : record_(record),
         tile_(tile),
         first_weight_(tile.first_column + Cta<Config>::rank_in_pair() * Config::kCtaWeightRows),
-        a_policy_(tile.shares_weights ? createpolicy_evict_normal() : createpolicy_evict_last()),
-        b_policy_(tile.shares_weights ? createpolicy_evict_normal() : createpolicy_evict_first()) {}
+        a_policy_(tile.shares_weights ? createpolicy_evict_unchanged() : createpolicy_evict_last()),
+        b_policy_(tile.shares_weights ? createpolicy_evict_unchanged()
+                                      : createpolicy_evict_first()) {}
 
   DEVICE void load(int k_block, bool with_scales, uint32_t stage, uint32_t full) const {
     using Offsets = Stage<Config>;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/pipeline.cuh"
-#include "common/weight_prefetch.cuh"
+#include "common/weight_caching.cuh"
 #include "dequantize/e2m1.cuh"
 #include "dequantize/fp8.cuh"
 #include "epilogue/nvfp4.cuh"
@@ -79,7 +79,7 @@ struct WgmmaConfig : Options, AccScaling<Options> {
     SmallDivisor split;  // The CTAs of a cluster.
     int stages;
     int buffer_offset;  // In smem.
-    WeightPrefetch prefetch;
+    WeightCaching caching;
     StreamK stream_k;
     uint32_t powers_of_two[9];  // See `Multiplies`.
     Table table;

@@ -18,13 +18,14 @@ class ScaleLoader {
 
   DEVICE uint32_t bytes(int k_block) const { return atom_rows_ * row_bytes(k_block); }
 
-  DEVICE void load(uint32_t destination, int k_block, uint32_t barrier) const {
+  DEVICE void load(uint32_t destination, int k_block, uint32_t barrier, uint64_t policy) const {
 #pragma unroll
     for (int row = 0; row < kMostAtomRows; ++row) {
       if (row > 0 && row >= atom_rows_) break;
       const uint8_t* source =
           first_ + uint32_t(row * atoms_across_ + k_block * kAtoms) * kAtomBytes;
-      cp_async_bulk(destination + row * kAtoms * kAtomBytes, source, row_bytes(k_block), barrier);
+      cp_async_bulk(destination + row * kAtoms * kAtomBytes, source, row_bytes(k_block), barrier,
+                    policy);
     }
   }
 
@@ -60,7 +61,7 @@ class WeightLoader {
     GlobalAddress(&group.weights(which).global_scale_of(tile_.matrix, column)).prefetch_to_l1();
   }
 
-  DEVICE void load(Smem<Config> smem, uint32_t index, int k_block) const {
+  DEVICE void load(Smem<Config> smem, uint32_t index, int k_block, uint64_t policy) const {
     using Offsets = Stage<Config>;
     const uint32_t stage = smem.stage(index), full = smem.full(index);
     mbarrier_arrive_expect_tx(full, Config::kWeightRows * Offsets::kCodeRowBytes +
@@ -68,8 +69,8 @@ class WeightLoader {
 #pragma unroll
     for (int which = 0; which < Config::kMatrices; ++which) {
       tma_load_3d(stage + Offsets::b(which), record_.b_map(which), k_block * Offsets::kCodeRowBytes,
-                  tile_.first_column, tile_.matrix, full);
-      scales_[which].load(stage + Offsets::sfb(which), k_block, full);
+                  tile_.first_column, tile_.matrix, full, policy);
+      scales_[which].load(stage + Offsets::sfb(which), k_block, full, policy);
     }
   }
 
@@ -120,7 +121,9 @@ class TokenLoader {
                     barrier);
       }
     } while ((row += box_rows_) < rows_);
-    if constexpr (kPacked) scales_.load(stage + Offsets::kSfa, k_block, barrier);
+    if constexpr (kPacked) {
+      scales_.load(stage + Offsets::kSfa, k_block, barrier, createpolicy_evict_unchanged());
+    }
     mbarrier_arrive_expect_tx(barrier,
                               row * kTiles * kRowBytes + (kPacked ? scales_.bytes(k_block) : 0));
   }
@@ -142,6 +145,7 @@ DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config
   constexpr bool kConvertsLate = Config::kKWarpgroups > 1;
   LoadedStage<Config> unconverted = {};
   auto scheduler = scheduler_of<Config>(params);
+  const uint64_t policy = params.caching.template policy<Config>();
   PipelineState pipeline{turn};
   bool is_first = true;
   for (Work work; scheduler.next(work); is_first = false) {
@@ -160,7 +164,7 @@ DEVICE void run_producer_warp(const typename Config::Params& params, Smem<Config
       mbarrier_wait(smem.empty(pipeline.stage), pipeline.phase ^ 1);
       if (elect_one_sync()) {
         if constexpr (kLoadsTokens) tokens.load(smem, pipeline.stage, k_block);
-        if constexpr (kLoadsWeights) weights.load(smem, pipeline.stage, k_block);
+        if constexpr (kLoadsWeights) weights.load(smem, pipeline.stage, k_block, policy);
       }
       __syncwarp();
       if constexpr (Config::kFused) {

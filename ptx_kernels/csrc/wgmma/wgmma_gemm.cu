@@ -178,7 +178,7 @@ DEVICE void run_producer_warpgroup(const Params& params, Smem<Config> smem, uint
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     wgmma_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t smem_buffer[];
-  params.prefetch.issue<Config>(params.table[0].group);
+  params.caching.prefetch<Config>(params.table[0].group);
   const Smem<Config> smem{uniform(smem_address(smem_buffer))};
   const int warp = warp_index();
   const SplitK<Config> split_k(params, smem);

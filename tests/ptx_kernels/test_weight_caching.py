@@ -1,4 +1,4 @@
-"""A prefetch changes no result, so only these tests see where it reaches."""
+"""A prefetch or an eviction policy changes no result, so only these tests see them."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from hybrid_fp4.dispatch import registry
 HOPPER = ARCHITECTURES["sm_90"]
 
 
-def prefetches(shape, target=HOPPER):
+def cachings(shape, target=HOPPER):
     problem = parse_shape(shape, "bf16")
     for kernel in registry.kernels_for("ptx", target):
         if kernel.declines(problem, target) is None:
@@ -17,8 +17,8 @@ def prefetches(shape, target=HOPPER):
                 members = launch.params.fields
                 if "records" in members:
                     members = members["records"].items[0].fields
-                if "prefetch" in members:
-                    yield launch, members["prefetch"].fields
+                if "caching" in members:
+                    yield launch, members["caching"].fields
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def prefetches(shape, target=HOPPER):
 def test_the_stretches_are_aligned_apart_and_inside_the_weights(shape):
     problem = parse_shape(shape, "bf16")
     ((_, n, k),) = problem.shapes
-    active = [(launch, fields) for launch, fields in prefetches(shape) if fields["ctas"]]
+    active = [(launch, fields) for launch, fields in cachings(shape) if fields["ctas"]]
     assert active
     for launch, fields in active:
         ctas, stride, size = fields["ctas"], fields["stride"], fields["bytes"]
@@ -56,4 +56,24 @@ def test_the_stretches_are_aligned_apart_and_inside_the_weights(shape):
     ],
 )
 def test_nothing_is_prefetched_where_it_has_not_been_seen_to_pay(shape, arch):
-    assert {fields["ctas"] for _, fields in prefetches(shape, ARCHITECTURES[arch])} == {0}
+    assert {fields["ctas"] for _, fields in cachings(shape, ARCHITECTURES[arch])} == {0}
+
+
+@pytest.mark.parametrize(
+    ("shape", "arch", "least_block_m"),
+    [
+        ("gemm 1x2048x4096", "sm_90", 8),
+        ("dual_gemm 32x14336x4096", "sm_90", 32),
+        ("grouped_gemm 256x2048x768 E=128", "sm_90", 8),
+        ("gemm 96x4096x14336", "sm_90", None),
+        ("grouped_gemm 1024x2048x768 E=128", "sm_90", None),
+        ("grouped_gemm [3,5]x2048x4096", "sm_90", None),
+        ("gemm 1x4096x14336", "sm_120", None),
+    ],
+)
+def test_weights_are_evicted_first_where_one_tile_of_few_tokens_reads_them(
+    shape, arch, least_block_m
+):
+    for launch, fields in cachings(shape, ARCHITECTURES[arch]):
+        block_m = dict(launch.source.defines)["BLOCK_M"]
+        assert fields["evicts_first"] == (least_block_m is not None and block_m >= least_block_m)
