@@ -13,7 +13,11 @@ from hybrid_fp4.bench.workload import Contender
 
 Key = TypeVar("Key")
 
-_ROTATED_BYTES = 160e6
+LEAST_ROTATED_BYTES = 160e6
+# Where loads evict first, a part of L2 keeps its lines however many others pass through. Only many
+# times its size makes that part too small to count.
+_ROTATED_BYTES = 800e6
+_MOST_ROTATED_SHARE = 0.01  # Of the GPU's memory. A copy of experts is far more than a call reads.
 _MOST_COPIES = 256
 _BURST_MICROSECONDS = 600
 _ROUNDS = 9
@@ -24,6 +28,7 @@ def time_contenders(
     floor_microseconds: float,
     rounds: int = _ROUNDS,
     with_elementwise: bool = False,
+    rotated_bytes: float | None = None,
 ) -> dict[Key, float]:
     """Median microseconds per call. Contenders take turns, in short bursts with rests between,
     because sustained load lowers the clock.
@@ -31,9 +36,12 @@ def time_contenders(
     With `with_elementwise`, each time includes a small kernel of torch's after the call. It lets no
     launch start early, so the next call pays for its whole start.
     """
+    if rotated_bytes is None:
+        room = _MOST_ROTATED_SHARE * torch.cuda.get_device_properties().total_memory
+        rotated_bytes = min(max(room, LEAST_ROTATED_BYTES), _ROTATED_BYTES)
     wanted_calls = min(max(_BURST_MICROSECONDS / floor_microseconds, 3), 40)
     graphs = {
-        key: _Graph(contender, wanted_calls, with_elementwise)
+        key: _Graph(contender, wanted_calls, with_elementwise, rotated_bytes)
         for key, contender in contenders.items()
     }
     samples: dict[Key, list[float]] = {key: [] for key in graphs}
@@ -44,8 +52,14 @@ def time_contenders(
 
 
 class _Graph:
-    def __init__(self, contender: Contender, wanted_calls: float, with_elementwise: bool) -> None:
-        copies = min(max(math.ceil(_ROTATED_BYTES / contender.input_bytes), 2), _MOST_COPIES)
+    def __init__(
+        self,
+        contender: Contender,
+        wanted_calls: float,
+        with_elementwise: bool,
+        rotated_bytes: float,
+    ) -> None:
+        copies = min(max(math.ceil(rotated_bytes / contender.input_bytes), 2), _MOST_COPIES)
         self._calls = [contender.fresh_call() for _ in range(copies)]
         self._calls *= math.ceil(wanted_calls / copies)
         self._graph = torch.cuda.CUDAGraph()

@@ -9,7 +9,7 @@ import torch
 from hybrid_fp4.bench.measure import checked_error
 from hybrid_fp4.bench.roofline import measure_roofline
 from hybrid_fp4.bench.suites import Job
-from hybrid_fp4.bench.timing import time_contenders
+from hybrid_fp4.bench.timing import LEAST_ROTATED_BYTES, time_contenders
 from hybrid_fp4.bench.workload import Workload
 from hybrid_fp4.core.errors import ClusterTooLargeError
 from hybrid_fp4.core.kernel import Kernel
@@ -88,7 +88,10 @@ def time_kernels(
                 checked_error(kernel.name, contender, workload, kernel.rounds_to_fp8)
             except ClusterTooLargeError:
                 del contenders[kernel]
-        times |= time_contenders(contenders, floor, _ROUNDS, job.with_elementwise)
+        # A ranking needs no more, and a model may fill most of the GPU.
+        times |= time_contenders(
+            contenders, floor, _ROUNDS, job.with_elementwise, LEAST_ROTATED_BYTES
+        )
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
