@@ -10,18 +10,24 @@ from hybrid_fp4.ptx_kernels.quantizer import INPUT_SCALES
 from hybrid_fp4.ptx_kernels.runtime.launch import Launch, Program, Source
 from hybrid_fp4.ptx_kernels.runtime.structs import Struct, Words
 
+_SMALL_CARVEOUTS = 32 << 10, 64 << 10
+
 
 def describe(
     problem: MoeProblem, routing: Routing, tiles: tuple[TileConfig, TileConfig], target: Target
 ) -> Program:
-    return Program(tuple(_launch(problem, routing, half, tiles[half], target) for half in (0, 1)))
+    return Program(tuple(_launch(problem, routing, half, tiles, target) for half in (0, 1)))
 
 
 def _launch(
-    layer: MoeProblem, routing: Routing, half: int, tile: TileConfig, target: Target
+    layer: MoeProblem,
+    routing: Routing,
+    half: int,
+    tiles: tuple[TileConfig, TileConfig],
+    target: Target,
 ) -> Launch:
     problem, picks_per_output = (layer.down, layer.top_k) if half else (layer.gate_up, 1)
-    ((picks, n, k),) = problem.shapes
+    tile, ((picks, n, _),) = tiles[half], problem.shapes
     defines: dict[str, int | str] = {
         **problem_defines(problem),
         "X_FORMAT": layer.gate_up.epilogue.out_format,
@@ -30,6 +36,7 @@ def _launch(
         "DEPTH": tile.depth,
         "REGISTERS": tile.registers(layer, problem),
     }
+    smem_bytes, carveout = _smem_and_carveout(layer, tiles[1], target)
     as_list = problem._replace(shapes=problem.shapes * 2)  # Each half has a group's words.
     first_scale_word = ROUTER_WEIGHTS.position + 1 + half * len(INPUT_SCALES)
     return Launch(
@@ -47,14 +54,27 @@ def _launch(
             k_warps=tile.k_warps,
             output_rows=picks // picks_per_output,
         ),
-        smem_bytes=token_bytes(picks_per_output, k),
+        smem_bytes=smem_bytes[half],
         use_pdl=target.has_dependent_launch,
-        smem_carveout=_carveout(layer, target),
+        smem_carveout=carveout,
     )
 
 
-def _carveout(layer: MoeProblem, target: Target) -> int:
-    """The same for both halves, since an SM cannot change it while the first half is running."""
-    first = token_bytes(1, layer.gate_up.shapes[0][2])
-    second = token_bytes(layer.top_k, layer.down.shapes[0][2])
-    return min(target.carveout_for(4 * first + 2 * second + (16 << 10)), target.most_carveout)
+def _smem_and_carveout(
+    layer: MoeProblem, down: TileConfig, target: Target
+) -> tuple[tuple[int, int], int]:
+    """Each half's smem, and one carve-out, since an SM cannot change it while the first half runs.
+
+    The launch before the layer may keep the first half off an SM. Four CTAs of the second would
+    then go there, and the layer would take a third longer. So where there is an SM for each of
+    those, it asks for half of the carve-out. With what the driver adds, two then do not fit.
+    """
+    ((picks, n, k),) = layer.down.shapes
+    first, second = token_bytes(1, layer.gate_up.shapes[0][2]), token_bytes(layer.top_k, k)
+    needed = 4 * first + 2 * second + (16 << 10)
+    if target.has_dependent_launch and down.ctas(picks // layer.top_k, n) <= target.sms:
+        for size in _SMALL_CARVEOUTS:
+            if needed <= size:
+                # The percentage is rounded down, since the driver rounds it up to such a size.
+                return (first, size // 2), target.carveout_for(size) - 1
+    return (first, second), min(target.carveout_for(needed), target.most_carveout)

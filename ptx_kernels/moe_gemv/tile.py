@@ -14,7 +14,7 @@ _RUN_ROWS = 8
 _LONG_K = 12288  # Over all of a token's picks.
 _REGISTERS_PER_SM = 65536
 _MOST_REGISTERS = _REGISTERS_PER_SM // (MOST_WARPS * 32)
-_REGISTERS = {(2, 1): 64, (2, 2): 64, (4, 1): 80, (4, 2): 96, (8, 1): 112}
+_REGISTERS = {(2, 1): 64, (2, 2): 64, (4, 1): 80, (4, 2): 96, (8, 1): 120}
 """With bf16 tokens, by the runs of all matrices and the depth."""
 _SPARE_REGISTERS = {"bf16": 0, "fp16": 8, "fp4": 24}
 

@@ -140,3 +140,15 @@ def test_a_graph_follows_the_router_in_a_chain_of_layers():
         x.normal_()
         graph.replay()
         assert torch.equal(replayed, chain(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("inner", [128, 768, 1024])
+def test_an_sm_holds_one_cta_of_down_beside_those_of_gate_and_up(inner):
+    hopper, reserved = ARCHITECTURES["sm_90"], 1024
+    program = registry.MOE_GEMV.program(layer(1, inner=inner), Routing(False, "fp32", 8), hopper)
+    gate_up, down = program.launches
+    assert gate_up.smem_carveout == down.smem_carveout
+    asked = down.smem_carveout * (hopper.smem_bytes + reserved) / 100
+    given = next(size << 10 for size in (32, 64, 100) if size << 10 >= asked)
+    assert given // (down.smem_bytes + reserved) == 1
+    assert down.smem_bytes + 4 * (gate_up.smem_bytes + 2 * reserved) <= given
