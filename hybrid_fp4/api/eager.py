@@ -24,7 +24,7 @@ _DUAL_NAMES = ("out", "a", "b1", "b2", "bias[0]", "offsets", "bias[1]")
 _LIST_NAMES = ("out", "a", "b", "bias")
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     """What all calls with one signature share."""
 
     problem: Problem | None
@@ -33,19 +33,19 @@ class _Prepared(NamedTuple):
     """One for each output."""
 
 
-def _prepare(call: Call | ListCall) -> _Prepared:
+def prepare(call: Call | ListCall) -> Prepared:
     checked = (
         validate.check_call(call) if isinstance(call, Call) else validate.check_list_call(call)
     )
     problem, shapes, dtype, device = checked
     by_shape = {shape: private.tensor_allocator(shape, dtype, device) for shape in set(shapes)}
-    return _Prepared(problem, device, [by_shape[shape] for shape in shapes])
+    return Prepared(problem, device, [by_shape[shape] for shape in shapes])
 
 
 def gemm(call: Call) -> torch.Tensor:
     options, a, b, out, bias, offsets, b2, bias2 = call
     backend = resolve_backend(options.backend)
-    problem, device, (allocate,) = once_per_signature(_prepare, call, call[1:])
+    problem, device, (allocate,) = once_per_signature(prepare, call, call[1:])
     if out is None:
         out = allocate()
     else:
@@ -68,7 +68,7 @@ def gemm(call: Call) -> torch.Tensor:
 def gemm_to_nvfp4(call: Call, input_scales: Sequence[torch.Tensor]) -> NVFP4Tensor:
     """The GEMM of a matrix `a`, quantized as the next layer of W4A4 would quantize it."""
     options, a, b, _, bias, offsets, b2, bias2 = call
-    problem, _, (allocate,) = once_per_signature(_prepare, call, call[1:])
+    problem, _, (allocate,) = once_per_signature(prepare, call, call[1:])
     assert problem is not None
     group = Operands(a, b, allocate(), b2, bias, offsets, bias2)
     return launch_to_nvfp4(problem, group, input_scales, resolve_backend(options.backend))
@@ -83,7 +83,7 @@ def gemm_list(call: ListCall) -> list[torch.Tensor]:
     absent = (None,) * len(a)
     inputs = (*a, *b, *(bias or absent))
     tensors = (*inputs, *(out or ()))
-    problem, device, allocators = once_per_signature(_prepare, call, tensors, len(a))
+    problem, device, allocators = once_per_signature(prepare, call, tensors, len(a))
     assert problem is not None
     if out is None:
         out = [allocate() for allocate in allocators]

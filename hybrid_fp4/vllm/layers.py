@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from hybrid_fp4.api import eager, moe
+from hybrid_fp4.api.bound_gemm import BoundGemm
 from hybrid_fp4.api.call import Call, MoeCall, Options
 from hybrid_fp4.api.op_library import define
 from hybrid_fp4.api.tracing import is_traced
@@ -51,10 +52,10 @@ class DualLinear(Linear):
     def multiply(
         self, x: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        return _BoundGemm.of(self).multiply(x, bias, out_dtype)
+        return _LayerCall.of(self).multiply(x, bias, out_dtype)
 
 
-class _BoundGemm(NamedTuple):
+class _LayerCall(NamedTuple):
     """What all calls of a linear layer share."""
 
     options: dict[torch.dtype, Options]
@@ -99,7 +100,12 @@ class RankLinear(torch.nn.Module):
         self._bind()
 
     def _bind(self) -> None:
-        self._bound = _BoundGemm.of(self.linear)
+        self._call = call = _LayerCall.of(self.linear)
+        self._bound = {
+            dtype: BoundGemm(call.options[dtype], call.weight, call.up)
+            for dtype in (torch.float16, torch.bfloat16)
+            if call.mode == "16bit"
+        }
         _by_address[self.linear.codes.data_ptr()] = self
 
     def _apply(self, *arguments: Any, **named: Any) -> Self:
@@ -112,14 +118,20 @@ class RankLinear(torch.nn.Module):
             x = functional.pad(x, self.padding)
         if is_traced(x):
             return _rank_linear(x, self.linear.codes, bias, self.width)
-        return self._bound.multiply(x, bias)
+        return self.multiply(x, bias)
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x` is real and padded."""
+        if bias is None and (bound := self._bound.get(x.dtype)):
+            return bound(x)
+        return self._call.multiply(x, bias)
 
 
 # The op takes the codes and not a name, so that all decoder layers compile to the same graph.
 _by_address: WeakValueDictionary[int, RankLinear] = WeakValueDictionary()
 _rank_linear = define(
     "rank_linear(Tensor x, Tensor codes, Tensor? bias, int width) -> Tensor",
-    lambda x, codes, bias, width: _by_address[codes.data_ptr()]._bound.multiply(x, bias),
+    lambda x, codes, bias, width: _by_address[codes.data_ptr()].multiply(x, bias),
     lambda x, codes, bias, width: x.new_empty((*x.shape[:-1], width)),
 )
 

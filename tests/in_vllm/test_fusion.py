@@ -8,7 +8,6 @@ from vllm.model_executor.layers import activation, linear
 from vllm.model_executor.models.falcon_h1 import FalconH1MLP
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.api import eager
 from hybrid_fp4.vllm import whole_model
 from tests.in_vllm.layers import HIDDEN, config_of, fill, on_rank
 from tests.support import served
@@ -20,14 +19,8 @@ pytestmark = pytest.mark.usefixtures("process_group")
 
 @pytest.fixture
 def dual_gemms(monkeypatch):
-    calls, gemm = [], eager.gemm
-
-    def noting(call):
-        if call.b2 is not None:
-            calls.append(call.options.activation)
-        return gemm(call)
-
-    monkeypatch.setattr(eager, "gemm", noting)
+    calls = []
+    served.watch_gemms(monkeypatch, lambda gemm: gemm.dual and calls.append(gemm.epilogue.argument))
     return calls
 
 

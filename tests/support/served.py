@@ -5,11 +5,17 @@ import copy
 import torch
 
 import hybrid_fp4 as fp4
+from hybrid_fp4.api import bound_gemm, eager
+from hybrid_fp4.checkpoint.quant_config import read_scheme
 from hybrid_fp4.core.epilogue import Epilogue
+from hybrid_fp4.dispatch import runners
 from hybrid_fp4.nn.state_dict import modelopt
+from hybrid_fp4.vllm.building import Builder
+from hybrid_fp4.vllm.options import Options
 from tests.support.layers import as_seen, random_weight
 
 INPUT_SCALE = 0.004
+MODELOPT = read_scheme({"quant_algo": "NVFP4"})
 
 
 def as_stored(weight, scheme, input_scale=INPUT_SCALE):
@@ -17,6 +23,23 @@ def as_stored(weight, scheme, input_scale=INPUT_SCALE):
     matrix = copy.deepcopy(fp4.nn.Linear(weight, input_scale=input_scale).state_dict())
     scalars = (modelopt.GLOBAL_SCALE, modelopt.INPUT_SCALE) if scheme.divides else ()
     return {part: 1 / value if part in scalars else value for part, value in matrix.items()}
+
+
+def builder(activations="16bit", scheme=MODELOPT, weight_only=False, allow_fp8=False):
+    own = scheme.for_layer(["the.layer"], weight_only)
+    return Builder("the.layer", own, Options(activations, allow_fp8))
+
+
+def merged(parts, scheme=MODELOPT, device="cpu", input_scale=INPUT_SCALE):
+    """As vLLM's loader leaves them. The last part has the largest input scale."""
+    scales = [input_scale / 2] * (len(parts) - 1) + [input_scale]
+    each = list(map(as_stored, parts, [scheme] * len(parts), scales))
+    return {
+        part: (torch.cat if tensor.ndim else torch.stack)([matrix[part] for matrix in each]).to(
+            device
+        )
+        for part, tensor in each[0].items()
+    }
 
 
 def random_parts(widths, k):
@@ -61,3 +84,26 @@ def experts_result(
         hidden = hidden * epilogue.up_factor(project(picks, -2))
     outputs = project(hidden.to(x.dtype), -1)
     return (outputs * ((index >= 0) if on_input else weights)[..., None]).sum(1)
+
+
+def watch_gemms(monkeypatch, note):
+    """Calls `note` with the problem of each GEMM that is launched."""
+
+    def runner_for(problem, *others):
+        note(problem)
+        return runners.runner_for(problem, *others)
+
+    for module in (eager, bound_gemm):
+        monkeypatch.setattr(module, "runner_for", runner_for)
+
+
+def watch(monkeypatch, module, name, note):
+    """Calls `note` with the name, whenever that function has given a result."""
+    function = getattr(module, name)
+
+    def noting(*arguments):
+        if (result := function(*arguments)) is not None:
+            note(name)
+        return result
+
+    monkeypatch.setattr(module, name, noting)

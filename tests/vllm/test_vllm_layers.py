@@ -15,14 +15,14 @@ from hybrid_fp4.dispatch import runners
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE
 from hybrid_fp4.vllm import building, plugin
 from hybrid_fp4.vllm.layers import Window
-from hybrid_fp4.vllm.options import Options, read_options
+from hybrid_fp4.vllm.options import read_options
 from hybrid_fp4.vllm.overwriting import overwrite
 from hybrid_fp4.vllm.unfused import UnfusedExperts
 from tests.support import served
 from tests.support.helpers import CLAMPED, captured, relative_error
 from tests.support.layers import assert_close, random_routing
+from tests.support.served import MODELOPT, builder, merged
 
-MODELOPT = read_scheme({"quant_algo": "NVFP4"})
 COMPRESSED = read_scheme({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"})
 HIDDEN, EXPERTS = 64, 4
 
@@ -40,23 +40,6 @@ def as_while_loading():
         yield
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def builder(activations="16bit", scheme=MODELOPT, weight_only=False, allow_fp8=False):
-    own = scheme.for_layer(["the.layer"], weight_only)
-    return building.Builder("the.layer", own, Options(activations, allow_fp8))
-
-
-def merged(parts, scheme=MODELOPT, device="cpu", input_scale=served.INPUT_SCALE):
-    """As vLLM's loader leaves them. The last part has the largest input scale."""
-    scales = [input_scale / 2] * (len(parts) - 1) + [input_scale]
-    each = list(map(served.as_stored, parts, [scheme] * len(parts), scales))
-    return {
-        part: (torch.cat if tensor.ndim else torch.stack)([matrix[part] for matrix in each]).to(
-            device
-        )
-        for part, tensor in each[0].items()
-    }
 
 
 def stacked(stacks, scheme=MODELOPT, device="cpu"):
