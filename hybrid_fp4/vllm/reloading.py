@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm.overwriting import overwrite
 
-_ERROR = "nvfp4_reload_error"
+_ERROR, _LAST_BIAS = "nvfp4_reload_error", "nvfp4_last_bias"
 
 
 def is_reload(layer: Any) -> bool:
@@ -66,6 +66,17 @@ def put(layer: Any, name: str, build: Callable[[], torch.nn.Module]) -> None:
             overwrite(layer.nvfp4, build(), name)
         except (ValueError, UnsupportedError, torch.OutOfMemoryError) as error:
             refuse(layer, error)
+    _keep_bias(layer)
+
+
+def _keep_bias(layer: Any) -> None:
+    """vLLM overwrites a linear layer's bias before we see its weights. A refusal undoes that."""
+    if (bias := getattr(layer, "bias", None)) is None:
+        return
+    if hasattr(layer, _ERROR):
+        bias.data.copy_(vars(layer)[_LAST_BIAS])
+    else:
+        vars(layer)[_LAST_BIAS] = bias.data.to("cpu", copy=True)
 
 
 class ReloadWatcher(torch.nn.Module, WeightReloadValidator):

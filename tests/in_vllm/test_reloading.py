@@ -138,6 +138,20 @@ def test_gpt_oss_outlives_a_tensor_of_another_shape(load_in_vllm, part, shape, m
     assert_refused_then_reloaded(load_in_vllm(folder), bad, new, message)
 
 
+def test_a_linear_layer_that_is_refused_keeps_its_last_bias(load_in_vllm, tmp_path):
+    export, layer = source("llama", tmp_path), "model.layers.1.mlp.down_proj"
+    model = load_in_vllm(tmp_path, "16bit")
+    for _ in range(2):
+        kept, export = export.tensors[f"{layer}.bias"], retrained(export)
+        export.tensors[f"{layer}.bias"] = torch.randn_like(kept)
+        damaged = export.tensors | {f"{layer}.weight_scale_2": torch.tensor(-1.0)}
+        with pytest.raises(ValueError, match="1 of the model's layers kept their old"):
+            send(model, damaged)
+        assert torch.equal(model.get_parameter(f"{layer}.bias"), kept)
+        send(model, export.tensors)
+        assert not torch.equal(model.get_parameter(f"{layer}.bias"), kept)
+
+
 def test_llama4_is_refused_before_a_weight_changes(load_in_vllm):
     folder, refusal = DATA / "families/llama4", "Llama 4 cannot be reloaded"
     model = load_in_vllm(folder)
