@@ -1,4 +1,4 @@
-"""The quantizer and MoE routing: on their CUDA kernels where those run, else on the reference."""
+"""The launches around the GEMMs: on their CUDA kernels where those run, else on the reference."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,13 +8,14 @@ import torch
 from hybrid_fp4.core import private
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.operands import dense
+from hybrid_fp4.core.reference import decoder
 from hybrid_fp4.core.reference import quantizer as reference_quantizer
 from hybrid_fp4.core.reference import routing as reference_routing
 from hybrid_fp4.core.target import OLDEST_CAPABILITY, target_of
 from hybrid_fp4.core.tensor import NVFP4Tensor
 from hybrid_fp4.dispatch.notices import warn_of_slower_kernel
 from hybrid_fp4.dispatch.plan import resolve_backend
-from hybrid_fp4.ptx_kernels import quantizer, routing
+from hybrid_fp4.ptx_kernels import norm, quantizer, router, routing
 
 Result = TypeVar("Result")
 
@@ -62,6 +63,23 @@ def sort_picks(index: torch.Tensor, offsets: torch.Tensor, places: torch.Tensor)
 def combine(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     others = places.contiguous(), weights.contiguous()
     return _run(routing.combine, reference_routing.combine, rows, *others)
+
+
+def add_rms_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return _run(norm.add_rms_norm, decoder.add_rms_norm, x, dense(residual), dense(weight), epsilon)
+
+
+def router_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return _run(router.logits, torch.nn.functional.linear, x, dense(weight))
+
+
+def softmax_top_k(
+    logits: torch.Tensor, top_k: int, renormalizes: bool, is_padding: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    mask = None if is_padding is None else is_padding.bool().contiguous()
+    return _run(router.softmax_top_k, decoder.softmax_top_k, logits, top_k, renormalizes, mask)
 
 
 def _run(

@@ -18,6 +18,7 @@ _LOADER = "vllm.model_executor.model_loader"
 NAMES_IN_USE = {
     "vllm.config.vllm": ("maybe_update_config", "additional_config", "weight_transfer_config"),
     "vllm.config.kernel": ("linear_backend", "linear_backend_per_quant", "monokernel"),
+    "vllm.compilation.backends": ("inductor_compile_config",),
     "vllm.envs": ("VLLM_BATCH_INVARIANT", "VLLM_RELOAD_MODE"),
     f"{_LAYERS}.fused_moe.config": (
         "is_lora_enabled",
@@ -34,6 +35,7 @@ NAMES_IN_USE = {
     ),
     f"{_LAYERS}.fused_moe.modular_kernel": ("expects_unquantized_inputs", "workspace_shapes"),
     f"{_LAYERS}.fused_moe.runner.moe_runner": ("moe_kernel",),
+    f"{_LAYERS}.fused_moe.router.fused_topk_router": ("_compute_routing", "get_moe_padding_mask"),
     f"{_LAYERS}.fused_moe.experts.lora_experts_mixin": (
         "_lora_context",
         "apply_w13_lora",

@@ -8,11 +8,14 @@ import inspect
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.core.target import default_device, target_of
+from hybrid_fp4.vllm import norm_pass, router
 from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
@@ -29,6 +32,8 @@ def install() -> None:
     def create_and_prepare(
         loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
     ) -> torch.nn.Module:
+        if model_config.quantization == NAME and _is_on_hopper():
+            norm_pass.install(vllm_config.compilation_config)
         model = create_model(loader, vllm_config, model_config, *args, **kwargs)
         # Some drafts are built with the target's quantization, whatever their own config says.
         if model_config.quantization == NAME or any(map(_is_ours, model.modules())):
@@ -48,11 +53,19 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
     # An adapter adds to gate and up before the activation.
     if engine.lora_config is None:
         fuse_gated_mlps(model)
+    for runner in model.modules():
+        if isinstance(runner, MoERunner) and _is_ours(runner.routed_experts) and _is_on_hopper():
+            router.take_over(runner)
     _name_loaders(model)
     watcher = ReloadWatcher(model, _why_no_reloading(model, engine))
     if engine.weight_transfer_config is not None:
         watcher.validate_weight_reload()
     model.add_module(NAME, watcher)
+
+
+def _is_on_hopper() -> bool:
+    """Our kernels for the norm and the router have run and been timed nowhere else."""
+    return target_of(default_device()).capability == 90
 
 
 def _name_loaders(model: torch.nn.Module) -> None:

@@ -13,9 +13,11 @@ from vllm.compilation.counter import compilation_counter
 from vllm.utils.torch_utils import aux_stream
 
 import hybrid_fp4 as fp4
-from hybrid_fp4.api import eager, moe
+from hybrid_fp4.api import moe
 from hybrid_fp4.nn.projection import Projection
+from hybrid_fp4.ptx_kernels import norm, router
 from tests.in_vllm.engines import TOP
+from tests.support import served
 from tests.support.checkpoints import tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:quantize_model left alone")]
@@ -139,21 +141,19 @@ def with_shared_experts(folder, device):
 
 
 def note_what_graphs_capture(monkeypatch):
-    captured, launch, run_gemvs = set(), eager.launch, moe.run_gemvs
+    captured = set()
 
-    def noting_launch(problem, *others):
+    def note(name):
         if torch.cuda.is_current_stream_capturing():
-            is_beside = torch.cuda.current_stream() == aux_stream()
-            captured.add(problem.op + " on the second stream" * is_beside)
-        launch(problem, *others)
+            captured.add(
+                name + " on the second stream" * (torch.cuda.current_stream() == aux_stream())
+            )
 
-    def noting_gemvs(call):
-        if (finished := run_gemvs(call)) and torch.cuda.is_current_stream_capturing():
-            captured.add("GEMVs")
-        return finished
-
-    monkeypatch.setattr(eager, "launch", noting_launch)
-    monkeypatch.setattr(moe, "run_gemvs", noting_gemvs)
+    served.watch_gemms(monkeypatch, lambda problem: note(problem.op))
+    served.watch(monkeypatch, moe, "run_gemvs", note)
+    served.watch(monkeypatch, norm, "add_rms_norm", note)
+    for name in ("logits", "softmax_top_k"):
+        served.watch(monkeypatch, router, name, note)
     return captured
 
 
@@ -167,4 +167,6 @@ def test_shared_experts_beside_the_routed_ones(monkeypatch, tmp_path):
     # The first run is left out, since it finds other leftovers in the rows that pad a batch.
     assert [repeat == repeats[0] for repeat in repeats] == [True] * len(repeats)
     shared = {f"{op} on the second stream" for op in ("dual_gemm", "gemm")}
-    assert captured >= {"GEMVs", "grouped_dual_gemm", "grouped_gemm", *shared}
+    assert captured >= {"run_gemvs", "grouped_dual_gemm", "grouped_gemm", *shared}
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert captured >= {"add_rms_norm", "logits", "softmax_top_k"}

@@ -7,39 +7,14 @@ from hybrid_fp4.core.formats import FLOAT_DTYPES
 from hybrid_fp4.core.reference import routing as reference
 from hybrid_fp4.core.target import ARCHITECTURES
 from hybrid_fp4.ptx_kernels import routing
-from tests.ptxsim import Device, shuffled
-from tests.support.interpreter import start_ptx
+from tests.support.interpreter import call_interpreted
 
 
-@pytest.fixture
-def interpret(monkeypatch):
-    """Calls `routing.spread` or `routing.combine` on an interpreted GPU, into poisoned results."""
-
-    def call(arch, function, *arguments):
-        target, device = ARCHITECTURES[arch]._replace(sms=2), Device(shuffled(1))
-        for index, tensor in enumerate(filter(torch.is_tensor, arguments)):
-            device.map(f"input {index}", tensor)
-
-        def poisoned(tensor):
-            device.map(f"result at {tensor.data_ptr()}", tensor.fill_(-7), initialized=False)
-            return tensor
-
-        def load_described(describe, _, *sizes):
-            (launch,) = describe(*sizes, target).launches
-            return lambda words: start_ptx(device, launch, words, target.capability)
-
-        for name, value in {
-            "load_described": load_described,
-            "empty_spread": lambda *like: tuple(map(poisoned, reference.empty_spread(*like))),
-            "empty_combination": lambda *like: poisoned(reference.empty_combination(*like)),
-        }.items():
-            monkeypatch.setattr(routing, name, value)
-        return function(*arguments)
-
-    return call
+def interpret(arch, function, *arguments):
+    return call_interpreted(ARCHITECTURES[arch]._replace(sms=2), function, *arguments)
 
 
-def assert_combines(interpret, arch, rows, places, weights):
+def assert_combines(arch, rows, places, weights):
     result = interpret(arch, routing.combine, rows, places, weights)
     wanted = (rows[places].double() * (weights * (places >= 0)).unsqueeze(-1)).sum(1)
     torch.testing.assert_close(result.double(), wanted, rtol=torch.finfo(rows.dtype).eps, atol=1e-6)
@@ -54,7 +29,7 @@ def assert_combines(interpret, arch, rows, places, weights):
         ("sm_90", torch.bfloat16, torch.int64, 33, 7, 16, 40),
     ],
 )
-def test_there_and_back(interpret, arch, dtype, index_dtype, tokens, top_k, width, experts):
+def test_there_and_back(arch, dtype, index_dtype, tokens, top_k, width, experts):
     torch.manual_seed(0)
     x, weights = torch.randn(tokens, width).to(dtype), torch.rand(tokens, top_k)
     index = torch.randint(-1, experts + 1, (tokens, top_k), dtype=index_dtype)
@@ -65,26 +40,26 @@ def test_there_and_back(interpret, arch, dtype, index_dtype, tokens, top_k, widt
     assert (places[~named] == -1).all()
     assert torch.equal(torch.searchsorted(ends, places[named], right=True), index[named].long())
     assert torch.equal(rows[places[named]], x[named.nonzero()[:, 0]])
-    assert_combines(interpret, arch, torch.randn_like(rows), places, weights)
+    assert_combines(arch, torch.randn_like(rows), places, weights)
 
 
 @pytest.mark.parametrize("width", [1, 4, 7, 100, 131])
 @pytest.mark.parametrize(
     ("arch", "name"), [("sm_90", "bf16"), ("sm_100", "fp16"), ("sm_80", "fp32")]
 )
-def test_rows_of_any_width_are_combined(interpret, arch, name, width):
+def test_rows_of_any_width_are_combined(arch, name, width):
     torch.manual_seed(0)
     rows, weights = torch.randn(27, width).to(FLOAT_DTYPES[name]), torch.rand(3, 9)
     places = (torch.randperm(27) - 4).clamp(min=-1).int().view(3, 9)
-    assert_combines(interpret, arch, rows, places, weights)
+    assert_combines(arch, rows, places, weights)
 
 
-def test_spread_refuses_rows_that_it_would_cut_off(interpret):
+def test_spread_refuses_rows_that_it_would_cut_off():
     with pytest.raises(ValueError, match="multiple of 16 bytes"):
         interpret("sm_90", routing.spread, torch.ones(1, 5), torch.zeros(1, 1).int(), 1)
 
 
-def test_sorting_alone_names_the_token_of_each_row(interpret):
+def test_sorting_alone_names_the_token_of_each_row():
     torch.manual_seed(0)
     index = torch.randint(-1, 6, (37, 3))
     offsets, places = (torch.full(size, -7, dtype=torch.int32) for size in ((5 + 111,), (37, 3)))

@@ -13,10 +13,11 @@ from hybrid_fp4.core.checking.cases import (
 from hybrid_fp4.core.operands import Operands
 from hybrid_fp4.core.problem import MAX_K
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.dispatch import moe, registry
+from hybrid_fp4.dispatch import helper_kernels, moe, registry
 from hybrid_fp4.ptx_kernels.moe_gemv import checking as moe_gemv
 from hybrid_fp4.ptx_kernels.nvfp4_output import checking as nvfp4_output
 from hybrid_fp4.ptx_kernels.runtime import compiler
+from tests.support import decoder_checks
 from tests.support.layers import HIDDEN, random_experts, random_routing
 
 # Under racecheck, K is only long enough for the ring to wrap.
@@ -55,6 +56,13 @@ def let_every_lane_arrive():
     headers[name] = headers[name].replace("kWarpArrivals = 1;", "kWarpArrivals = 32;")
 
 
+def launch_decoder_kernels(device):
+    for shape in ((3, 2888), (40, 8200)):
+        decoder_checks.check_norm(helper_kernels.add_rms_norm, device, torch.bfloat16, shape)
+    decoder_checks.check_logits(helper_kernels.router_logits, device, torch.half, 25, 13, 2400)
+    decoder_checks.check_top_k(helper_kernels.softmax_top_k, device, torch.half, 7, 60, 4, False)
+
+
 def main(tool, share, shares):
     if tool == "racecheck":
         let_every_lane_arrive()
@@ -80,6 +88,12 @@ def main(tool, share, shares):
         assert moe_gemv.find_fault(target_of(device), device) is None
         for kernel in registry.kernels_for("ptx", target_of(device))[::_QUANTIZING_STEP]:
             assert nvfp4_output.find_fault(kernel, target_of(device), device) is None
+        launch_decoder_kernels(device)
+        # Only weights as large as these are prefetched.
+        weight = fp4.quantize(torch.randn(2120, 8224, device=device))
+        for tokens in (1, 12, 40):
+            fp4.dual_gemm(torch.randn(tokens, 8224, device=device).half(), weight, weight)
+            fp4.gemm(torch.randn(tokens, 8224, device=device).half(), weight)
         # Gathering does not pay for so small a layer.
         moe.should_gather = lambda *arguments: True
         random_experts("16bit", device)(x, *routing)

@@ -12,7 +12,7 @@ from tests.support.helpers import ROOT
 pytestmark = pytest.mark.gpu
 
 SHARES = 4
-OUR_KERNELS = "_gem[mv]|prepass|^reduce$|upload|quantize_|find_maxima|spread|combine"
+OUR_KERNELS = "_gem[mv]|prepass|^reduce$|upload|quantize_|find_maxima|spread|combine|norm$|top_k$"
 
 
 @pytest.mark.parametrize("share", range(SHARES))

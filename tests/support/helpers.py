@@ -78,3 +78,18 @@ def captured(call):
     with torch.cuda.graph(graph):
         result = call()
     return graph, result
+
+
+def poison_new_tensors(monkeypatch, note=lambda tensor: None):
+    """Fills the tensors in which the kernels' entry points return their results."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*like, **named):
+            tensor = allocate(*like, **named).fill_(-7)
+            note(tensor)
+            return tensor
+
+        return allocate_poisoned
+
+    for owner, name in ((torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -1,6 +1,7 @@
 """Runs a kernel's launch descriptions in the interpreter, as its loader would on a GPU."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from hybrid_fp4.ptx_kernels.runtime.packing import Packer
 from hybrid_fp4.triton_kernels.versions import installed_release
 from tests.ptxsim import EARLY, LATE, Device, Rule, shuffled
 from tests.ptxsim.tensor_map import TiledMap
+from tests.support.helpers import poison_new_tensors
 
 SCHEDULES = LATE, shuffled(1), EARLY, shuffled(2)
 SMALL_HOPPER = ARCHITECTURES["sm_90"]._replace(sms=2)
@@ -87,6 +89,25 @@ def start_ptx(device, launch, words, capability, edit=unedited):
         launch.cluster,
         launch.use_pdl,
     )
+
+
+def call_interpreted(target, function, *arguments):
+    """Calls a helper kernel's Python entry point on an interpreted GPU, into poisoned results."""
+    device = Device(shuffled(1))
+    for index, tensor in enumerate(filter(torch.is_tensor, arguments)):
+        device.map(f"input {index}", tensor)
+
+    def map_result(tensor):
+        device.map(f"result at {tensor.data_ptr()}", tensor, initialized=False)
+
+    def load_described(describe, _, *sizes):
+        (launch,) = describe(*sizes, target).launches
+        return lambda words: start_ptx(device, launch, words, target.capability)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys.modules[function.__module__], "load_described", load_described)
+        poison_new_tensors(patch, map_result)
+        return function(*arguments)
 
 
 def start_triton(device, launch, words, capability, edit=unedited):

@@ -30,6 +30,15 @@ DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the value is the same across the warp.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
+// Every lane gets the same bits.
+DEVICE float sum_in_warp(float value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 // The sum over this lane and all lower ones.
 DEVICE int running_sum_in_warp(int value) {
 #pragma unroll

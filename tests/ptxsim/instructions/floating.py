@@ -21,6 +21,7 @@ _OPERATIONS = {
     "copysign": lambda sign, magnitude: np.copysign(magnitude, sign),
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,
+    "rsqrt": lambda value: 1 / np.sqrt(value),
     "ex2": np.exp2,
     "lg2": np.log2,
     "tanh": np.tanh,
