@@ -9,7 +9,7 @@ from hybrid_fp4.api.call import Call, Options
 from hybrid_fp4.core import private
 from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import ALIGNMENT, Field, Operands, is_dense
-from hybrid_fp4.core.tensor import NVFP4Tensor
+from hybrid_fp4.core.tensor import NVFP4Tensor, tensors_of
 from hybrid_fp4.dispatch.plan import resolve_backend
 from hybrid_fp4.dispatch.runners import runner_for
 
@@ -28,7 +28,8 @@ class BoundGemm:
         self._options, self._b, self._b2 = options, b, b2
         weights = [b] if b2 is None else [b, b2]
         are_dense = all(is_dense(w.data) and is_dense(w.scales) for w in weights)
-        self._address_of_b = b.data.data_ptr() if are_dense else None
+        self._parts = [part for w in weights for part in tensors_of(w)]
+        self._addresses = [part.data_ptr() for part in self._parts] if are_dense else None
         signature = options, *((w.shape, w.data.device, w.global_scale.ndim) for w in weights)
         self._kind = _kinds.setdefault(signature, len(_kinds))
         unused = torch.empty(0)
@@ -37,13 +38,15 @@ class BoundGemm:
 
     def __call__(self, a: torch.Tensor) -> torch.Tensor:
         """As `eager.gemm`, for real 16-bit activations."""
+        # This comes first, since a pickle's kind may be that of other weights in this process.
+        if [*map(torch.Tensor.data_ptr, self._parts)] != self._addresses:
+            return eager.gemm(self._call_with(a))
         key = self._kind, a.shape, a.dtype, a.device
         problem, device, (allocate,) = _prepared.get(key) or _prepared.store(
             key, eager.prepare(self._call_with(a)), 1
         )
         address = a.data_ptr()
         is_in_place = a.is_contiguous() and not address % ALIGNMENT
-        is_in_place &= self._b.data.data_ptr() == self._address_of_b
         is_elsewhere = a.is_cuda and device.index != private.current_device()
         if problem is None or not is_in_place or is_elsewhere:
             return eager.gemm(self._call_with(a))

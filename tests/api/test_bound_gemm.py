@@ -9,7 +9,9 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4.api import bound_gemm
 from hybrid_fp4.api.call import Options
+from hybrid_fp4.core.memo import Memo
 from hybrid_fp4.core.operands import Operands
+from hybrid_fp4.core.tensor import tensors_of
 
 PLAIN, GATED = Options(None, torch.bfloat16), Options("silu", torch.bfloat16)
 
@@ -52,3 +54,27 @@ def test_a_copy_does_not_launch_on_the_weights_of_the_original(started):
     b.data.zero_()
     assert torch.equal(copied(a), wanted)
     assert not started
+
+
+@pytest.mark.parametrize("moved", range(6))
+def test_any_part_of_the_weights_may_move_on_its_own(started, moved):
+    """After a trip to the host, the allocator may give only some parts their old addresses."""
+    a, b, b2 = torch.randn(3, 64).bfloat16(), weight(), weight(per_row=True)
+    bound, part = bound_gemm.BoundGemm(GATED, b, b2), (*tensors_of(b), *tensors_of(b2))[moved]
+    part.data = part.data.clone()
+    result = bound(a)
+    assert not started
+    assert torch.equal(result, fp4.dual_gemm(a, b, b2))
+
+
+def test_a_pickle_from_another_process_leaves_other_layers_alone(monkeypatch, tmp_path):
+    def start_a_process():
+        monkeypatch.setattr(bound_gemm, "_kinds", {})
+        monkeypatch.setattr(bound_gemm, "_prepared", Memo(capacity=8))
+
+    a, b, taller = torch.randn(3, 64).bfloat16(), weight(), fp4.quantize(torch.randn(48, 64))
+    start_a_process()
+    torch.save(bound_gemm.BoundGemm(PLAIN, b, None), tmp_path / "saved")
+    start_a_process()
+    assert torch.equal(torch.load(tmp_path / "saved", weights_only=False)(a), fp4.gemm(a, b))
+    assert torch.equal(bound_gemm.BoundGemm(PLAIN, taller, None)(a), fp4.gemm(a, taller))
