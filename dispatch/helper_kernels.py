@@ -76,10 +76,12 @@ def router_logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def softmax_top_k(
-    logits: torch.Tensor, top_k: int, renormalizes: bool, is_padding: torch.Tensor | None
+    logits: torch.Tensor, top_k: int, renormalizes: bool | None, is_padding: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     mask = None if is_padding is None else is_padding.bool().contiguous()
-    return _run(router.softmax_top_k, decoder.softmax_top_k, logits, top_k, renormalizes, mask)
+    # A model's config may hold None, which vLLM passes on and its own op takes as false.
+    others = top_k, bool(renormalizes), mask
+    return _run(router.softmax_top_k, decoder.softmax_top_k, logits, *others)
 
 
 def _run(

@@ -61,6 +61,13 @@ def test_few_tokens_are_routed_by_us(prepared, calls, monkeypatch, renormalize):
     torch.testing.assert_close(weights[:4], wanted.float())
 
 
+def test_logits_may_lie_column_by_column(prepared):
+    """vLLM refuses picks that are not contiguous."""
+    logits = torch.randn(EXPERTS, 5).T
+    _, index = prepared().router.select_experts(None, logits)
+    assert index.tolist() == logits.topk(3).indices.tolist()
+
+
 @pytest.mark.parametrize(("bias", "tokens"), [(True, 5), (False, 4096)])
 def test_a_bias_or_many_tokens_keep_the_gemm_of_vllm(prepared, calls, bias, tokens):
     gate, x = prepared(bias).gate, torch.randn(tokens, HIDDEN).bfloat16()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.dispatch import helper_kernels
 from hybrid_fp4.ptx_kernels import norm, router
 from tests.support import decoder_checks as checks
 from tests.support.interpreter import call_interpreted
@@ -53,6 +54,12 @@ def test_the_logits(interpreted, case):
 )
 def test_the_picks(interpreted, case, renormalizes):
     checks.check_top_k(interpreted(router.softmax_top_k), "cpu", *case, renormalizes)
+
+
+def test_none_does_not_renormalize(interpreted, monkeypatch):
+    """A config may have a `norm_topk_prob` of null, which vLLM's own op takes as false."""
+    monkeypatch.setattr(helper_kernels, "_run", lambda kernel, _, *rest: interpreted(kernel)(*rest))
+    checks.check_top_k(helper_kernels.softmax_top_k, "cpu", torch.float16, 4, 60, 4, None)
 
 
 def test_nan_stays_in_its_token(interpreted):

@@ -25,4 +25,4 @@ def softmax_top_k(
     if is_padding is not None:
         weights = weights.masked_fill(is_padding[:, None], 0)
         index = index.masked_fill(is_padding[:, None], -1)
-    return weights, index.int()
+    return weights, index.int().contiguous()
