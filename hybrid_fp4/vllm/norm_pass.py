@@ -118,6 +118,7 @@ def _replace(node: fx.Node, arguments: tuple[Any, ...]) -> None:
             return
         for index, old in enumerate((node, total)):
             new = graph.call_function(operator.getitem, (ours, index))
-            new.meta["val"] = ours.meta["val"][index]
+            # vLLM tells by these values which nodes share memory, and the views keep theirs.
+            new.meta["val"] = old.meta["val"]
             # What reads the sum before this point goes on reading the old node.
             old.replace_all_uses_with(new, lambda user: user > node)

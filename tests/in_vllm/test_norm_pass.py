@@ -5,7 +5,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from vllm import ir
 from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
-from vllm.config import CompilationConfig, CompilationMode
+from vllm.compilation.passes.ir.clone_elimination import UnsafeCloneEliminationPass
+from vllm.config import CompilationConfig, CompilationMode, VllmConfig
 from vllm.config.utils import Range
 
 from hybrid_fp4.vllm import norm_pass, whole_model  # noqa: F401  It defines vLLM's MoE op.
@@ -69,6 +70,21 @@ def test_the_norm_before_a_layer_is_ours(layer, model):
     normed = torch.rms_norm(exact, [WIDTH], weight.double(), EPSILON)
     assert torch.equal(total, exact.bfloat16())
     assert torch.equal(result, layer(normed.bfloat16()))
+
+
+def test_vllm_keeps_a_copy_of_the_sum_that_would_else_share_memory_with_it(layer):
+    def model(x, residual, weight):
+        result, total = as_transformers(layer, x, residual, weight)
+        return result, total, total[None].clone()
+
+    def both_passes(graph):
+        norm_pass.NormPass()(graph)
+        UnsafeCloneEliminationPass(VllmConfig())(graph)
+
+    module, count = passed(model, *inputs(3), run_pass=both_passes)
+    _, total, copy = module(*inputs(5))
+    assert count == 1
+    assert total.data_ptr() != copy.data_ptr()
 
 
 @pytest.mark.parametrize(
