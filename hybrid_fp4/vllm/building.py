@@ -27,21 +27,8 @@ from hybrid_fp4.nn.state_dict.modelopt import (
     check_part,
 )
 from hybrid_fp4.vllm.layers import K_MULTIPLE, DualLinear, RankExperts, RankLinear, Window, padded
+from hybrid_fp4.vllm.marks import marked, require_codes
 from hybrid_fp4.vllm.options import Options
-
-
-def unfilled(shape: Sequence[int], scales: Sequence[int]) -> StoredMatrix:
-    """Allocates the tensors of a weight of `shape`, with global and input scales of shape `scales`.
-
-    A scale that is still NaN after loading was not in the checkpoint.
-    """
-    *outer, k = shape
-    return {
-        CODES: torch.zeros(*outer, k // 2, dtype=torch.uint8),
-        BLOCK_SCALES: torch.full((*outer, k // BLOCK), torch.nan, dtype=torch.float8_e4m3fn),
-        GLOBAL_SCALE: torch.full(scales, torch.nan, dtype=torch.float32),
-        INPUT_SCALE: torch.full(scales, torch.nan, dtype=torch.float32),
-    }
 
 
 @dataclass(frozen=True)
@@ -74,14 +61,19 @@ class Builder:
             )
 
     def unfilled(self, shape: Sequence[int], scales: Sequence[int]) -> StoredMatrix:
-        """As the function `unfilled`, with only the tensors in `parts`."""
-        if not self.is_mxfp4:
-            return unfilled(shape, scales)
+        """Allocates the `parts` of a weight of `shape`, all marked as missing.
+
+        Its global and input scales have the shape `scales`.
+        """
         *outer, k = shape
-        return {
-            CODES: torch.zeros(*outer, k // 2, dtype=torch.uint8),
-            BLOCK_SCALES: torch.full((*outer, k // self.block), mxfp4.NAN_BYTE, dtype=torch.uint8),
+        scale_dtype = torch.uint8 if self.is_mxfp4 else torch.float8_e4m3fn
+        tensors = {
+            CODES: torch.empty(*outer, k // 2, dtype=torch.uint8),
+            BLOCK_SCALES: torch.empty(*outer, k // self.block, dtype=scale_dtype),
+            GLOBAL_SCALE: torch.empty(scales, dtype=torch.float32),
+            INPUT_SCALE: torch.empty(scales, dtype=torch.float32),
         }
+        return {part: marked(part, tensors[part]) for part in self.parts}
 
     def linear(
         self,
@@ -130,6 +122,8 @@ class Builder:
         [E, 1]. `w2` is [E, H, I] with scales [E]. The input scales may be those of all ranks'
         experts, and so have more rows.
         """
+        if any(bias.isnan().any() for bias in biases or ()):
+            raise ValueError(f"the checkpoint lacks a bias of {self.name}, or it is NaN")
         mode = "16bit"
         if not self.is_mxfp4:
             mode = self._mode(torch.cat([w13[INPUT_SCALE].flatten(), w2[INPUT_SCALE]]))
@@ -191,6 +185,7 @@ class Builder:
         return w4a4.choose_activations(requested, possible, input_scales.device)
 
     def _checked(self, matrix: StoredMatrix, mode: str) -> StoredMatrix:
+        require_codes(matrix[CODES], self._key(CODES))
         if self.is_mxfp4:
             return mxfp4.as_nvfp4(matrix, {part: self._key(part) for part in matrix})
         parts = dict(matrix)

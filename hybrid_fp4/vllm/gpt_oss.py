@@ -9,8 +9,9 @@ from vllm.model_executor.models.utils import WeightsMapper
 from hybrid_fp4.core.epilogue import Activation, ClampedSwiGLU
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.nn.state_dict.modelopt import CODES, GLOBAL_SCALE, INPUT_SCALE
-from hybrid_fp4.vllm import reloading
-from hybrid_fp4.vllm.moe_method import BIAS, HybridFp4MoE, Loader
+from hybrid_fp4.vllm.loaders import Loader
+from hybrid_fp4.vllm.moe_method import HybridFp4MoE
+from hybrid_fp4.vllm.parameters import BIAS
 
 # vLLM's own kernels fix these numbers too.
 _SWIGLU = ClampedSwiGLU(7.0, 1.702, 1.0)
@@ -34,13 +35,14 @@ class GptOssMxfp4MoE(HybridFp4MoE):
         """vLLM does so by itself for this method, with biases and adapters too."""
 
     def _rearrange(self, layer: Any) -> None:
-        # The loader does not write the last ranks' padding, whose scales would count as missing.
+        # The loader does not write the last ranks' padding, which would count as missing.
         inner = layer.intermediate_size_per_partition
         held = max(self.moe.intermediate_size - self.moe.tp_rank * inner, 0)
-        layer.w13_weight_scale.data[:, 2 * held :] = 0
+        layer.w2_weight.data[..., held // 2 :] = 0
         layer.w2_weight_scale.data[..., held // self.builder.block :] = 0
-        # Gate and up alternate along the rows.
         for parameter in (layer.w13_weight, layer.w13_weight_scale, layer.w13_bias):
+            parameter.data[:, 2 * held :] = 0
+            # Gate and up alternate along the rows.
             parameter.data = torch.cat([parameter.data[:, 0::2], parameter.data[:, 1::2]], 1)
 
 
@@ -64,8 +66,12 @@ class GptOssNvfp4MoE(HybridFp4MoE):
     def _activation(self) -> Activation:
         return _SWIGLU
 
+    def _stored_sizes(self, stem: str, data: torch.Tensor) -> dict[int, int]:
+        """The loaders below check the whole shape."""
+        return {}
+
     def _loader(self, layer: Any, stem: str, part: str, vllms: Loader) -> Loader:
-        moe, is_down, name = self.moe, stem == self.stems[1], self.builder.name
+        moe, is_down = self.moe, stem == self.stems[1]
         everyone = range(moe.num_experts)
         own = [
             index for index in everyone if layer.expert_map is None or layer.expert_map[index] >= 0
@@ -73,8 +79,7 @@ class GptOssNvfp4MoE(HybridFp4MoE):
 
         def load_scales(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
             if loaded_weight.numel() not in (1, len(everyone)):
-                reason = f"the {part} of {name} must be one number, or one for each expert"
-                return reloading.refuse(layer, ValueError(reason))
+                raise ValueError("it must be one number, or one for each expert")
             scales = loaded_weight.flatten().expand(len(everyone))
             scales = scales if part == INPUT_SCALE else scales[own]
             param.data.copy_(scales if is_down else scales[:, None].expand(param.shape))
@@ -87,11 +92,9 @@ class GptOssNvfp4MoE(HybridFp4MoE):
             elif part != BIAS:
                 whole[1] *= moe.tp_size
             if list(loaded_weight.shape) != whole:
-                reason = (
-                    f"a {part} of {name} is {list(loaded_weight.shape)}, which is not how ModelOpt "
-                    f"stores the experts of this model: it must be {whole}"
+                raise ValueError(
+                    f"that is not how ModelOpt stores the experts of this model: it must be {whole}"
                 )
-                return reloading.refuse(layer, ValueError(reason))
             stack = loaded_weight if part == BIAS else loaded_weight.mT
             if not is_down:
                 rows = stack.chunk(moe.tp_size, 1)[moe.tp_rank]

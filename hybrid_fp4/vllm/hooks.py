@@ -45,6 +45,7 @@ NAMES_IN_USE = {
     f"{_LOADER}.reload.layerwise": (
         "_skip_layerwise_reload",
         "finalize_model_weights",
+        "load_numel",
         "loaded_weights",
     ),
     "vllm.model_executor.models.utils": ("get_checkpoint_weight_mapper",),

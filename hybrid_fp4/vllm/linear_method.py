@@ -66,21 +66,20 @@ class HybridFp4Linear(LinearMethodBase):
                 parameter = ModelWeightParameter(
                     data=data, input_dim=1, output_dim=0, weight_loader=loader
                 )
+                sizes = {-1: input_size // (2 if part == CODES else block)}
             else:
                 parameter = PerTensorScaleParameter(data=data, weight_loader=weight_loader)
-            parameters.register(layer, self.builder, "", part, parameter)
+                sizes = {}
+            parameters.register(layer, self.builder, "", part, parameter, sizes)
 
     def _load_window(self, param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
-        """Replaces vLLM's loader, which cuts K evenly, where that would cut a block.
-
-        A reload passes its new parameter by the name `param`.
-        """
+        """Replaces vLLM's loader, which cuts K evenly, where that would cut a block."""
         blocks = self.window.blocks
         per_block = param.shape[1] // len(blocks)
         param.data.copy_(loaded_weight[:, blocks.start * per_block : blocks.stop * per_block])
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        reloading.mark_missing(layer, self.builder.name)
+        reloading.mark_missing(layer)
         tensors, is_reload = parameters.take(layer, self.builder, ""), reloading.is_reload(layer)
         reloading.put(
             layer,

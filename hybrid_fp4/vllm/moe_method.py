@@ -1,6 +1,5 @@
 """Our method for vLLM's routed experts. As with linear layers, ours becomes `layer.nvfp4`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +17,10 @@ from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, INPUT_SCALE
 from hybrid_fp4.vllm import modular, parameters, refusals, reloading
 from hybrid_fp4.vllm.building import Builder
+from hybrid_fp4.vllm.loaders import Loader
+from hybrid_fp4.vllm.marks import marked
+from hybrid_fp4.vllm.parameters import BIAS
 from hybrid_fp4.warming import warmup
-
-BIAS = "bias"
-Loader = Callable[..., Any]
 
 
 class HybridFp4MoE(FusedMoEMethodBase):
@@ -79,19 +78,25 @@ class HybridFp4MoE(FusedMoEMethodBase):
         shapes = (count, halves * inner, hidden), (count, hidden, inner)
         scale_shapes = (count, halves), (count,)
         for stem, shape, scales in zip(self.stems, shapes, scale_shapes, strict=True):
-            for part, data in self.builder.unfilled(shape, scales).items():
-                if part == INPUT_SCALE:
-                    data = data.new_full((layer.global_num_experts, *scales[1:]), torch.nan)
-                loader = self._loader(layer, stem, part, weight_loader)
-                # This tells vLLM's loader whether to cut the tensor among ranks.
-                kind = "group" if part in (CODES, BLOCK_SCALES) else "tensor"
-                parameter = _parameter(data, weight_loader=loader, quant_method=kind)
-                parameters.register(layer, self.builder, stem, part, parameter)
+            tensors = dict(self.builder.unfilled(shape, scales))
+            if INPUT_SCALE in tensors:
+                of_all_ranks = tensors[INPUT_SCALE].new_empty(layer.global_num_experts, *scales[1:])
+                tensors[INPUT_SCALE] = marked(INPUT_SCALE, of_all_ranks)
             if self.moe.has_bias:
-                bias = torch.zeros(shape[:2], dtype=params_dtype)
-                loader = self._loader(layer, stem, BIAS, weight_loader)
-                parameter = _parameter(bias, weight_loader=loader, missing_value=None)
-                layer.register_parameter(stem + BIAS, parameter)
+                tensors[BIAS] = marked(BIAS, torch.empty(shape[:2], dtype=params_dtype))
+            for part, data in tensors.items():
+                loader = self._loader(layer, stem, part, weight_loader)
+                is_matrix = part in (CODES, BLOCK_SCALES)
+                # This tells vLLM's loader whether to cut the tensor among ranks.
+                kind = "group" if is_matrix else "tensor"
+                parameter = _parameter(data, weight_loader=loader, quant_method=kind)
+                sizes = self._stored_sizes(stem, data) if is_matrix else {}
+                parameters.register(layer, self.builder, stem, part, parameter, sizes)
+
+    def _stored_sizes(self, stem: str, data: torch.Tensor) -> dict[int, int]:
+        """Ranks do not split the hidden size, so every stored matrix has all of it."""
+        dim = -1 if stem == self.stems[0] else -2
+        return {dim: data.shape[dim]}
 
     def _loader(self, layer: Any, stem: str, part: str, vllms: Loader) -> Loader:
         return _load_input_scale if part == INPUT_SCALE else vllms
@@ -100,7 +105,7 @@ class HybridFp4MoE(FusedMoEMethodBase):
         """Brings the loaded parameters into the layout that `Builder.experts` takes."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        reloading.mark_missing(layer, self.builder.name)
+        reloading.mark_missing(layer)
         self._rearrange(layer)
         w13, w2 = (parameters.take(layer, self.builder, stem) for stem in self.stems)
         if self.moe.tp_rank * layer.intermediate_size_per_partition >= self.moe.intermediate_size:

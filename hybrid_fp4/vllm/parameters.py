@@ -1,30 +1,31 @@
 """The parameters that vLLM's loader fills. They are taken off a layer once ours is built."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
 
-from hybrid_fp4.checkpoint.mxfp4 import NAN_BYTE
-from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, StoredMatrix
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, GLOBAL_SCALE, INPUT_SCALE, StoredMatrix
+from hybrid_fp4.vllm import loaders
 from hybrid_fp4.vllm.building import Builder
 
+BIAS = "bias"
 
-def register(layer: Any, builder: Builder, prefix: str, part: str, parameter: Any) -> None:
-    """`missing_value` marks what was not loaded. It is None where any value may be a weight."""
-    parameter.missing_value = None
-    if builder.is_mxfp4 and part == BLOCK_SCALES:
-        parameter.missing_value = NAN_BYTE
-        # `--load-format dummy` leaves integers as they are, which here means missing.
-        if get_current_vllm_config().load_config.load_format == "dummy":
-            parameter.data.fill_(1)
-    elif part != CODES:
-        parameter.missing_value = torch.nan
-        # `--load-format dummy` would draw negative scales.
-        small = 1e3 if builder.scheme.divides else 1e-3
-        parameter.dummy_weight_value = 1.0 if part == BLOCK_SCALES else small
-    layer.register_parameter(prefix + builder.scheme.names[part], parameter)
+
+def register(
+    layer: Any, builder: Builder, prefix: str, part: str, parameter: Any, sizes: Mapping[int, int]
+) -> None:
+    """`sizes` are as in `loaders.checked`."""
+    stored = builder.scheme.names.get(part, part)
+    name = f"{stored} of {builder.name}"
+    parameter.weight_loader = loaders.checked(layer, parameter.weight_loader, part, name, sizes)
+    parameter.nvfp4_part = part
+    # `--load-format dummy` would draw negative scales.
+    if part in (GLOBAL_SCALE, INPUT_SCALE):
+        parameter.dummy_weight_value = 1e3 if builder.scheme.divides else 1e-3
+    elif part == BLOCK_SCALES and not builder.is_mxfp4:
+        parameter.dummy_weight_value = 1.0
+    layer.register_parameter(prefix + stored, parameter)
 
 
 def take(layer: Any, builder: Builder, prefix: str) -> StoredMatrix:

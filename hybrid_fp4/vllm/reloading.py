@@ -1,22 +1,21 @@
-"""Reloading the weights of a running engine.
+"""Reloading the weights of a layer in a running engine.
 
 vLLM has two ways. The direct one writes into the loaded parameters, which we have freed. The
 layerwise one makes them anew for one layer at a time, fills them and processes them again.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from hybrid_fp4.core.errors import UnsupportedError
+from hybrid_fp4.vllm.marks import marked
 from hybrid_fp4.vllm.overwriting import overwrite
 
 _ERROR, _LAST_BIAS = "nvfp4_reload_error", "nvfp4_last_bias"
+_SKIP = "_skip_layerwise_reload"
 
 
 def is_reload(layer: Any) -> bool:
@@ -33,25 +32,42 @@ def refuse(layer: Any, error: Exception) -> None:
     vars(layer).setdefault(_ERROR, str(error))
 
 
-def mark_missing(layer: Any, name: str) -> None:
+def abandon(layer: Any) -> None:
+    """Drops what has arrived for a layer that is incomplete. vLLM then restores its weights."""
+    info = get_layerwise_info(layer)
+    if info.loaded_weights:
+        info.loaded_weights.clear()
+        info.load_numel = 0
+        vars(layer).setdefault(_ERROR, "the reload stopped")
+
+
+def finish(layer: Any) -> str | None:
+    """Ends a load or a reload. Returns why the layer kept its old weights, if it did.
+
+    vLLM overwrites a bias as soon as it arrives, so such a layer gets its last one back.
+    """
+    error, bias = vars(layer).pop(_ERROR, None), layer._parameters.get("bias")
+    if error and _LAST_BIAS in vars(layer):
+        bias.data.copy_(vars(layer)[_LAST_BIAS])
+    elif bias is not None and not bias.is_meta and not hasattr(layer, _SKIP):
+        vars(layer)[_LAST_BIAS] = bias.data.to("cpu", copy=True)
+    return error
+
+
+def mark_missing(layer: Any) -> None:
     """In a reload, makes what was not sent look as it does in a first load.
 
-    vLLM starts the new parameters from zeros, which could pass for weights. So the scales get
-    their marks, and are loaded once more.
+    vLLM starts the new parameters from zeros, which could pass for weights. So they get their
+    marks, and are loaded once more.
     """
     if not is_reload(layer):
         return
     loads = get_layerwise_info(layer).loaded_weights
     for own, parameter in layer.named_parameters(recurse=False):
-        if not hasattr(parameter, "missing_value"):
-            continue
-        calls = [arguments for loaded, arguments in loads if loaded == own]
-        if parameter.missing_value is not None:
-            parameter.data.fill_(parameter.missing_value)
-            for call in calls:
+        if part := getattr(parameter, "nvfp4_part", None):
+            marked(part, parameter.data)
+            for call in (arguments for loaded, arguments in loads if loaded == own):
                 parameter.weight_loader(*call.args, **call.kwargs)
-        elif not calls:
-            refuse(layer, ValueError(f"the new weights lack {own} of {name}"))
 
 
 def put(layer: Any, name: str, build: Callable[[], torch.nn.Module]) -> None:
@@ -60,52 +76,9 @@ def put(layer: Any, name: str, build: Callable[[], torch.nn.Module]) -> None:
         layer.nvfp4 = build()
         for part in layer.nvfp4.modules():
             # vLLM would take these modules' buffers away while it reloads.
-            vars(part)["_skip_layerwise_reload"] = True
+            vars(part)[_SKIP] = True
     elif not hasattr(layer, _ERROR):
         try:
             overwrite(layer.nvfp4, build(), name)
         except (ValueError, UnsupportedError, torch.OutOfMemoryError) as error:
             refuse(layer, error)
-    _keep_bias(layer)
-
-
-def _keep_bias(layer: Any) -> None:
-    """vLLM overwrites a linear layer's bias before we see its weights. A refusal undoes that."""
-    if (bias := getattr(layer, "bias", None)) is None:
-        return
-    if hasattr(layer, _ERROR):
-        bias.data.copy_(vars(layer)[_LAST_BIAS])
-    else:
-        vars(layer)[_LAST_BIAS] = bias.data.to("cpu", copy=True)
-
-
-class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
-    """As the model's last child, it is called before each reload, and after each load and reload.
-
-    `refusal` says why this model cannot be reloaded, if it cannot.
-    """
-
-    def __init__(self, model: torch.nn.Module, refusal: str | None) -> None:
-        super().__init__()
-        self.model, self.refusal = weakref.ref(model), refusal
-
-    def validate_weight_reload(self) -> None:
-        """No weight has been touched yet, so the engine outlives this error."""
-        if self.refusal:
-            raise UnsupportedError(self.refusal)
-
-    def process_weights_after_loading(self) -> None:
-        model: Any = self.model()
-        # vLLM reloads a model directly if it has left this record on it.
-        vars(model).pop("_ckpt_param_names", None)
-        if reloads_directly(model):
-            raise UnsupportedError("hybrid_fp4 needs VLLM_RELOAD_MODE=layerwise in this vLLM")
-        found = (vars(layer).pop(_ERROR, None) for layer in model.modules())
-        if errors := list(filter(None, found)):
-            # The model's own hook comes after ours, and derives tensors from the new weights.
-            if hook := getattr(model, "process_weights_after_loading", None):
-                hook()
-            raise ValueError(
-                f"the reload is incomplete: {len(errors)} of the model's layers kept their old "
-                f"weights, and the others have the new ones. The first reason: {errors[0]}"
-            )

@@ -20,7 +20,7 @@ from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME
-from hybrid_fp4.vllm.reloading import ReloadWatcher
+from hybrid_fp4.vllm.reload_watcher import ReloadWatcher
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """New weights in a running engine, as reinforcement learning sends them."""
 
+import collections
 import copy
+import os
 import re
 import urllib.error
 from unittest import mock
@@ -109,11 +111,13 @@ def assert_refused_then_reloaded(model, bad, good, message):
 @pytest.mark.parametrize(
     ("kind", "activations", "left_out", "message"),
     [
-        ("mxfp4", "16bit", "down_proj_(blocks|scales)", "lack w2_weight of"),
-        ("mxfp4", "16bit", "down_proj_bias", "lack w2_bias of"),
-        ("families/gpt-oss", "16bit", "gate_up_proj_bias", "lack whole_w13_bias of"),
-        ("compressed mxfp4", "16bit", r"experts\.2\.", "weight_scale of .* is missing"),
-        ("compressed mxfp4", "16bit", "k_proj", "weight_scale of .* is missing"),
+        ("mxfp4", "16bit", "down_proj_(blocks|scales)", "lacks weight of"),
+        ("mxfp4", "16bit", "down_proj_bias", "lacks a bias of"),
+        ("families/gpt-oss", "16bit", "gate_up_proj_bias", "lacks a bias of"),
+        ("compressed mxfp4", "16bit", r"experts\.2\..*scale", "weight_scale of .* is missing"),
+        ("compressed mxfp4", "16bit", "k_proj", "lacks weight_packed of"),
+        ("modelopt", "16bit", r"k_proj\.weight$", "lacks weight of"),
+        ("modelopt", "16bit", r"2\.up_proj\.weight$", "lacks weight of"),
         ("modelopt", "fp4", r"k_proj\.input_scale", "lacks input_scale"),
         ("compressed-tensors", "fp4", r"2\.down_proj\.input", "lacks input_global_scale"),
     ],
@@ -152,6 +156,64 @@ def test_a_linear_layer_that_is_refused_keeps_its_last_bias(load_in_vllm, tmp_pa
         assert not torch.equal(model.get_parameter(f"{layer}.bias"), kept)
 
 
+@pytest.mark.parametrize(
+    "layer", ["self_attn.k_proj", "self_attn.o_proj", "mlp.experts.2.down_proj"]
+)
+def test_a_reload_outlives_an_unquantized_weight(load_in_vllm, layer):
+    new = retrained(Export(DATA / "modelopt")).tensors
+    key = f"model.layers.1.{layer}.weight"
+    bad = new | {key: torch.randn(len(new[key]), 2 * new[key].shape[1]).bfloat16()}
+    model = load_in_vllm(DATA / "modelopt")
+    assert_refused_then_reloaded(model, bad, new, "cannot load torch.bfloat16 .* as weight of")
+
+
+def cut_off(tensors):
+    yield from tensors
+    raise OSError("the download broke off")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda sent: [*sent, ("model.layers.1.unknown", torch.ones(1))], "layers.1.unknown"),
+        (lambda sent: [*sent, ("model.norm.weight", torch.ones(3))], "AssertionError"),
+        (cut_off, "the download broke off"),
+    ],
+    ids=["an unknown name", "a norm of another size", "a source that fails"],
+)
+def test_a_reload_that_stops_halfway_leaves_whole_layers(load_in_vllm, tmp_path, spoil, message):
+    old = source("llama", tmp_path)
+    new = retrained(old)
+    for key in filter(lambda key: key.endswith("bias"), list(new.tensors)):
+        new.tensors[key] = torch.randn_like(new.tensors[key])
+    first = {key: t for key, t in new.tensors.items() if key.startswith("model.layers.0.")}
+    begun = {key: t for key, t in new.tensors.items() if ".1.self_attn.q_proj." in key}
+    rest = {key: t for key, t in new.tensors.items() if key not in first | begun}
+    model = load_in_vllm(old.save(tmp_path), "16bit")
+
+    def addresses():
+        return {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+
+    def layers_of(model):
+        layers = collections.defaultdict(list)
+        for name, tensor in model.state_dict().items():
+            layers[re.sub(r"\.(nvfp4\..*|\w+)$", "", name)].append(tensor.double().tolist())
+        return layers
+
+    before, olds = addresses(), layers_of(model)
+    news = layers_of(load_in_vllm(new.save(tmp_path), "16bit"))
+    start_reload(model)
+    model.load_weights(spoil((first | begun).items()))
+    model.load_weights(rest.items())
+    with pytest.raises(ValueError, match=f"stopped halfway.*{message}"):
+        finish_reload(model, None, torch.device("cpu"))
+    renewed = {name: held for name, held in layers_of(model).items() if held != olds[name]}
+    assert renewed and all(name.startswith("model.layers.0.") for name in renewed)
+    assert renewed == {name: news[name] for name in renewed}
+    send(model, new.tensors)
+    assert layers_of(model) == news and addresses() == before
+
+
 def test_llama4_is_refused_before_a_weight_changes(load_in_vllm):
     folder, refusal = DATA / "families/llama4", "Llama 4 cannot be reloaded"
     model = load_in_vllm(folder)
@@ -187,7 +249,7 @@ def test_a_draft_that_is_built_with_the_targets_quantization(load_in_vllm, monke
     monkeypatch.setattr(model_loader.BaseModelLoader, "create_model", create_draft)
     new = retrained(Export(DATA / "modelopt")).tensors
     bad = {key: t for key, t in new.items() if not key.endswith("1.self_attn.o_proj.weight")}
-    assert_refused_then_reloaded(load_in_vllm(DATA / "modelopt"), bad, new, "lack weight of")
+    assert_refused_then_reloaded(load_in_vllm(DATA / "modelopt"), bad, new, "lacks weight of")
 
 
 @pytest.mark.usefixtures("process_group")
@@ -267,7 +329,9 @@ def test_a_server_of_two_ranks_outlives_a_damaged_reload(monkeypatch, tmp_path):
     old = Export(DATA / "modelopt")
     new, damaged = retrained(old), Export(DATA / "modelopt")
     del damaged.tensors["model.layers.1.mlp.experts.3.up_proj.weight_scale"]
-    folders = [export.save(tmp_path / str(at)) for at, export in enumerate((old, damaged, new))]
+    exports = old, damaged, new, new
+    folders = [export.save(tmp_path / str(at)) for at, export in enumerate(exports)]
+    os.truncate(folders[3] / "model.safetensors", 1000)
     tiny_tokenizer().save_pretrained(folders[0])
     flags = "--tensor-parallel-size", "2", "--enable-expert-parallel", "--no-enable-prefix-caching"
     with serving(folders[0], *flags) as server:
@@ -279,6 +343,9 @@ def test_a_server_of_two_ranks_outlives_a_damaged_reload(monkeypatch, tmp_path):
         with pytest.raises(urllib.error.HTTPError) as failure:
             reload(folders[1])
         assert "kept their old weights" in failure.value.read().decode()
+        with pytest.raises(urllib.error.HTTPError) as failure:
+            reload(folders[3])
+        assert "stopped halfway" in failure.value.read().decode()
         kept = [server.complete(PROMPTS[0])]
         reload(folders[2])
         renewed = [server.complete(PROMPTS[0])]

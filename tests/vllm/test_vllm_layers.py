@@ -13,7 +13,7 @@ from hybrid_fp4.checkpoint import w4a4
 from hybrid_fp4.checkpoint.quant_config import DYNAMIC_INPUTS, read_scheme
 from hybrid_fp4.dispatch import runners
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES, GLOBAL_SCALE, INPUT_SCALE
-from hybrid_fp4.vllm import building, plugin
+from hybrid_fp4.vllm import plugin
 from hybrid_fp4.vllm.layers import Window
 from hybrid_fp4.vllm.options import read_options
 from hybrid_fp4.vllm.overwriting import overwrite
@@ -323,7 +323,7 @@ def test_dynamic_experts_take_the_input_scales_that_some_have():
 @pytest.mark.parametrize("part", [CODES, BLOCK_SCALES, GLOBAL_SCALE])
 def test_a_tensor_that_was_never_loaded_is_named(part):
     tensors = merged(served.random_parts([8], 64), COMPRESSED)
-    tensors[part] = building.unfilled((8, 64), [1])[part]
+    tensors[part] = builder().unfilled((8, 64), [1])[part]
     with pytest.raises(ValueError, match=rf"{COMPRESSED.names[part]} of the\.layer"):
         builder(scheme=COMPRESSED).linear(tensors, [8], Window(0, 64))
 

@@ -1,0 +1,63 @@
+"""Checks each tensor on its way to vLLM's loader, which would cast it and cut it to fit."""
+
+from collections.abc import Callable, Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+
+from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES
+from hybrid_fp4.vllm import reloading
+
+Loader = Callable[..., Any]
+
+# By a parameter's part and type, the other types in which exporters store the same bits.
+_SAME_BITS = {
+    (CODES, torch.uint8): (torch.int8, torch.float4_e2m1fn_x2),
+    (BLOCK_SCALES, torch.float8_e4m3fn): (torch.uint8,),
+    (BLOCK_SCALES, torch.uint8): (torch.float8_e8m0fnu,),
+}
+
+
+def checked(layer: Any, loader: Loader, part: str, name: str, sizes: Mapping[int, int]) -> Loader:
+    """`sizes` has the sizes that a stored tensor must have, by dimension.
+
+    The result is a method of `layer`. If a loader held its layer in any other way, vLLM's record of
+    the parameters would keep the model alive for good.
+    """
+    function = (
+        loader.__func__ if isinstance(loader, MethodType) and loader.__self__ is layer else None
+    )
+    unbound: Loader = function or (lambda _, *args, **kwargs: loader(*args, **kwargs))
+
+    def load(
+        layer: Any, param: torch.Tensor, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A reload passes its new parameter by the name `param`."""
+        try:
+            for dim, size in sizes.items():
+                if loaded_weight.shape[dim] != size:
+                    raise ValueError(f"its dimension {dim} must be {size}")
+            return unbound(
+                layer, param, _as_type(loaded_weight, part, param.dtype), *args, **kwargs
+            )
+        except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+            given = f"{loaded_weight.dtype} {list(loaded_weight.shape)}"
+            reason = str(error) or "it does not fit the layer"
+            return reloading.refuse(layer, ValueError(f"cannot load {given} as {name}: {reason}"))
+
+    # Without this, some models would call a loader of experts with no expert.
+    vars(load)["supports_moe_loading"] = getattr(loader, "supports_moe_loading", False)
+    return MethodType(load, layer)
+
+
+def _as_type(tensor: torch.Tensor, part: str, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == dtype or (part, dtype) not in _SAME_BITS:
+        return tensor
+    if tensor.dtype in _SAME_BITS[part, dtype]:
+        return tensor.view(dtype)
+    if dtype.is_floating_point and tensor.is_floating_point():
+        if torch.equal(tensor.to(dtype).float(), tensor.float()):
+            return tensor
+        raise ValueError(f"its values are not those of {dtype}")
+    raise ValueError(f"it must be {dtype}, as a quantized checkpoint has it")
