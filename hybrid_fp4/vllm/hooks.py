@@ -19,6 +19,7 @@ NAMES_IN_USE = {
     "vllm.config.vllm": ("maybe_update_config", "additional_config", "weight_transfer_config"),
     "vllm.config.kernel": ("linear_backend", "linear_backend_per_quant", "monokernel"),
     "vllm.compilation.backends": ("inductor_compile_config",),
+    "vllm.ir.ops.layernorm": ("rms_norm", "fused_add_rms_norm"),
     "vllm.envs": ("VLLM_BATCH_INVARIANT", "VLLM_RELOAD_MODE"),
     f"{_LAYERS}.fused_moe.config": (
         "is_lora_enabled",

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from vllm import ir
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 
@@ -57,7 +58,7 @@ class NormPass(InductorPass):
         for node in list(graph.nodes):
             if not (arguments := _addends(node)) or not _suits_kernel(*arguments):
                 continue
-            if any(name.startswith(_LAYERS) for name in _readers(node)):
+            if _is_native(node) and any(name.startswith(_LAYERS) for name in _readers(node)):
                 _replace(node, arguments)
 
 
@@ -77,6 +78,13 @@ def _addends(node: fx.Node) -> tuple[Any, ...] | None:
     return arguments[:4] if not node.kwargs and arguments[4:] in ((), (None,)) else None
 
 
+def _is_native(node: fx.Node) -> bool:
+    """Whether the norm would be left to Inductor. `--ir-op-priority` may name another kernel."""
+    is_fused = node.target is torch.ops.vllm_ir.fused_add_rms_norm.default
+    op = ir.ops.fused_add_rms_norm if is_fused else ir.ops.rms_norm
+    return op.get_priority()[:1] in ([], ["native"])
+
+
 def _suits_kernel(x: Any, residual: Any, weight: Any, epsilon: Any) -> bool:
     if not all(isinstance(node, fx.Node) for node in (x, residual, weight)):
         return False
@@ -85,6 +93,9 @@ def _suits_kernel(x: Any, residual: Any, weight: Any, epsilon: Any) -> bool:
         return False
     is_alike = x.dtype == residual.dtype == weight.dtype and _is_same(x.shape, residual.shape)
     if not is_alike or not _is_same(x.shape[-1:], weight.shape) or weight.ndim != 1:
+        return False
+    # Our results are contiguous, but a sum of transposed tensors is transposed.
+    if not (x + residual).is_contiguous():
         return False
     return isinstance(epsilon, float) and norm.takes(x.dtype, int(weight.shape[0]))
 

@@ -72,6 +72,15 @@ def test_the_norm_before_a_layer_is_ours(layer, model):
     assert torch.equal(result, layer(normed.bfloat16()))
 
 
+def test_a_batch_of_one_sequence_of_any_length(layer):
+    """vLLM's transformers back end gives a model its tokens so."""
+
+    def model(x, residual, weight):
+        return as_transformers(layer, x[None], residual[None], weight)
+
+    assert passed(model, *inputs(3))[1] == 1
+
+
 def test_vllm_keeps_a_copy_of_the_sum_that_would_else_share_memory_with_it(layer):
     def model(x, residual, weight):
         result, total = as_transformers(layer, x, residual, weight)
@@ -94,6 +103,7 @@ def test_vllm_keeps_a_copy_of_the_sum_that_would_else_share_memory_with_it(layer
         lambda x, r, w: NORMS.rms_norm(torch.add(x, r, alpha=2), w, EPSILON),
         lambda x, r, w: NORMS.rms_norm(x + 1, w, EPSILON),
         lambda x, r, w: NORMS.rms_norm(x + r[:1], w, EPSILON),
+        lambda x, r, w: NORMS.rms_norm(x.t().contiguous().t() + r, w, EPSILON),
         lambda x, r, w: NORMS.rms_norm(x + r, None, EPSILON),
         lambda x, r, w: NORMS.rms_norm(x + r, w, EPSILON, 16),
         lambda x, r, w: NORMS.rms_norm(x + r, w, EPSILON, variance_size=16),
@@ -106,6 +116,15 @@ def test_vllm_keeps_a_copy_of_the_sum_that_would_else_share_memory_with_it(layer
 )
 def test_any_other_norm_is_left_alone(layer, norm):
     assert passed(lambda *arguments: layer(norm(*arguments)), *inputs(3))[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [(as_native_models, "fused_add_rms_norm"), (as_transformers, "rms_norm")]
+)
+@pytest.mark.parametrize(("priority", "count"), [(["native"], 1), (["vllm_c", "native"], 0)])
+def test_a_kernel_that_the_user_chose_stays(layer, monkeypatch, model, name, priority, count):
+    monkeypatch.setattr(getattr(ir.ops, name), "get_priority", lambda: priority)
+    assert passed(lambda *arguments: model(layer, *arguments), *inputs(3))[1] == count
 
 
 @pytest.mark.parametrize("wrapper", [None, "auto_functionalized", "auto_functionalized_v2"])
