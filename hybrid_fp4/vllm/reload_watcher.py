@@ -17,13 +17,15 @@ from hybrid_fp4.vllm import reloading
 class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
     """As the model's last child, it is called before each reload, and after each load and reload.
 
-    `refusal` says why this model cannot be reloaded, if it cannot.
+    `refusal` says why this model cannot be reloaded, if it cannot. `draft` is the model's
+    `ModelConfig`, if it is a draft.
     """
 
-    def __init__(self, model: Any, refusal: str | None) -> None:
+    def __init__(self, model: Any, refusal: str | None, draft: Any) -> None:
         super().__init__()
         self.model: Callable[[], Any] = weakref.ref(model)
-        self.refusal = refusal
+        self.refusal, self._draft = refusal, draft
+        self._draft_path = draft and draft.model
         self._failure: str | None = None
         if hasattr(model, "load_weights"):
             model.load_weights = self._outliving_failures(model.load_weights)
@@ -63,7 +65,11 @@ class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
         errors = list(filter(None, map(reloading.finish, model.modules())))
         failure, self._failure = self._failure, None
         if not errors and not failure:
+            self._draft_path = self._draft and self._draft.model
             return
+        if self._draft:
+            # The target is now not reloaded, and vLLM skips a draft whose path differs from its.
+            self._draft.model = self._draft_path
         # The model's own hook comes after ours, and derives tensors from the new weights.
         if hook := getattr(model, "process_weights_after_loading", None):
             hook()

@@ -37,13 +37,15 @@ def install() -> None:
         model = create_model(loader, vllm_config, model_config, *args, **kwargs)
         # Some drafts are built with the target's quantization, whatever their own config says.
         if model_config.quantization == NAME or any(map(_is_ours, model.modules())):
-            prepare(model, vllm_config)
+            is_draft = model_config is not vllm_config.model_config
+            prepare(model, vllm_config, model_config if is_draft else None)
         return model
 
     BaseModelLoader.create_model = create_and_prepare
 
 
-def prepare(model: torch.nn.Module, engine: Any) -> None:
+def prepare(model: torch.nn.Module, engine: Any, draft: Any = None) -> None:
+    """`draft` is the model's `ModelConfig`, if it is a draft."""
     for name, layer in model.named_modules():
         if _bypasses_us(layer):
             raise UnsupportedError(
@@ -57,7 +59,7 @@ def prepare(model: torch.nn.Module, engine: Any) -> None:
         if isinstance(runner, MoERunner) and _is_ours(runner.routed_experts) and _is_on_hopper():
             router.take_over(runner)
     _name_loaders(model)
-    watcher = ReloadWatcher(model, _why_no_reloading(model, engine))
+    watcher = ReloadWatcher(model, _why_no_reloading(model, engine), draft)
     if engine.weight_transfer_config is not None:
         watcher.validate_weight_reload()
     model.add_module(NAME, watcher)

@@ -46,6 +46,11 @@ def test_the_draft_runs_on_our_layers_and_follows_a_reload(tmp_path):
         mlp = model.model.layers["2"].mtp_block.mlp
         experts = mlp.experts.routed_experts.nvfp4
         experts.register_forward_hook(lambda *_: calls.append(True))
+        damaged = retrained(old)
+        del damaged.tensors["model.layers.2.self_attn.o_proj.weight"]
+        if not IS_0_35:
+            with pytest.raises(ValueError, match=r"lacks weight of model\.layers\.2\."):
+                reload(engine, damaged.save(tmp_path / "damaged"))
         reload(engine, new.save(tmp_path / "new"))
         answers = generate(engine)
     assert calls
