@@ -78,15 +78,24 @@ def parse_work(text: str) -> Work:
     return Work(found[1], int(found[2]), int(found[3]), int(found[4] or 0))
 
 
-def settle(sample: Callable[[], float], most_samples: int) -> Figure:
-    """Samples until the last few agree. If they never do, the figure is the median of all."""
-    samples: list[float] = []
-    while len(samples) < most_samples:
-        samples.append(sample())
-        last = samples[-AGREEING_SAMPLES:]
-        if len(last) == AGREEING_SAMPLES and max(last) - min(last) <= TOLERANCE * min(last):
-            return Figure(statistics.median(last), True, samples)
-    return Figure(statistics.median(samples), False, samples)
+def figure_of(samples: list[float]) -> Figure:
+    """If the last few samples disagree, the figure is the median of all."""
+    last = samples[-AGREEING_SAMPLES:]
+    is_stable = len(last) == AGREEING_SAMPLES and max(last) - min(last) <= TOLERANCE * min(last)
+    return Figure(statistics.median(last if is_stable else samples), is_stable, samples)
+
+
+def settle(sample_each: Callable[[], dict[str, float]], most_samples: int) -> dict[str, Figure]:
+    """Takes rounds of one sample from each contender, until all figures are stable at once.
+
+    The host's speed drifts, so figures from different stretches of time would not compare.
+    """
+    samples: dict[str, list[float]] = {}
+    for _ in range(most_samples):
+        samples = {name: [*samples.get(name, ()), rate] for name, rate in sample_each().items()}
+        if all(figure_of(own).is_stable for own in samples.values()):
+            break
+    return {name: figure_of(own) for name, own in samples.items()}
 
 
 def sample_rate(run: Callable[[Work, int], float], work: Work, least_seconds: float) -> float:
@@ -231,9 +240,8 @@ class Contender:
             raise RuntimeError(f"a sequence stopped early in {work}; raise max_model_len")
         return seconds
 
-    def figure(self, work: Work) -> dict[str, Any]:
-        sample = functools.partial(sample_rate, self.run, work, self.arguments.seconds)
-        return settle(sample, self.arguments.samples)._asdict()
+    def sample(self, work: Work) -> float:
+        return sample_rate(self.run, work, self.arguments.seconds)
 
     def profile(self, work: Work) -> list[tuple[str, float, float]]:
         """Each kernel's name, microseconds and launches in one step of a decode, or in a prefill.
@@ -286,6 +294,11 @@ class Report:
             head = {"model": self.arguments.model, "versions": self.versions}
             path.write_text(json.dumps(head | {"results": self.results}, indent=1))
 
+    def add(self, kind: str, work: Work, by_contender: dict[str, Any]) -> None:
+        for name, found in by_contender.items():
+            self.results[name][f"{kind}s"][str(work)] = found
+            self.note(f"{name} has its {kind} of {work}")
+
     @contextlib.contextmanager
     def trying(self, name: str) -> Iterator[None]:
         """A contender that fails, as by not fitting, must not cost the others."""
@@ -321,15 +334,21 @@ def measure(models: dict[str, str], arguments: argparse.Namespace, report: Repor
             with report.trying(name):
                 report.results[name] = {"device": started.result(), "figures": {}, "profiles": {}}
                 report.note(f"{name} is ready")
-        jobs = [("figure", work, name) for work in arguments.work for name in models]
+
+        def ask_each(method: str, work: Work) -> dict[str, Any]:
+            answers = {}
+            for name, process in processes.items():
+                if name not in report.failed:
+                    with report.trying(name):
+                        answers[name] = process.submit(ask, method, work).result()
+            return answers
+
+        for work in arguments.work:
+            figures = settle(functools.partial(ask_each, "sample", work), arguments.samples)
+            report.add("figure", work, {name: own._asdict() for name, own in figures.items()})
         # The profiler slows a process from its first use on.
-        jobs += [("profile", work, name) for work in arguments.profile for name in models]
-        for method, work, name in jobs:
-            if name not in report.failed:
-                with report.trying(name):
-                    found = processes[name].submit(ask, method, work).result()
-                    report.results[name][f"{method}s"][str(work)] = found
-                    report.note(f"{name} has its {method} of {work}")
+        for work in arguments.profile:
+            report.add("profile", work, ask_each("profile", work))
         for process in processes.values():
             with contextlib.suppress(BrokenExecutor):
                 process.submit(ask, "stop")
@@ -374,7 +393,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         "--together",
         type=float,
         metavar="GIB",
-        help="start all engines at once, each with a KV cache of this size, and time them in turn",
+        help="start all engines at once, each with a KV cache of this size, and sample them in turn",
     )
     add(
         "--profile",

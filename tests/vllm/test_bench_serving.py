@@ -10,10 +10,28 @@ from tests.support.helpers import ROOT
 bench = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/bench-serving.py")))
 
 
+def settled(most_samples, **samples):
+    rounds = (
+        dict(zip(samples, rates, strict=True)) for rates in zip(*samples.values(), strict=True)
+    )
+    return bench.settle(rounds.__next__, most_samples)
+
+
 def test_a_figure_is_repeated_until_three_samples_agree():
-    figure = bench.settle(iter([50, 100, 104, 101, 102, 999]).__next__, 10)
+    figure = settled(10, ours=[50, 100, 104, 101, 102, 999])["ours"]
     assert figure == (102, True, [50, 100, 104, 101, 102])
-    assert bench.settle(iter([100, 110] * 3).__next__, 5)[:2] == (100, False)
+    assert settled(5, ours=[100, 110] * 3)["ours"][:2] == (100, False)
+
+
+def test_all_figures_come_from_the_same_rounds():
+    """The host gets faster after three rounds, in which only one contender was stable."""
+    figures = settled(9, ours=[120, 120, 120, 180, 180, 180], stock=[90, 100, 100, 150, 150, 150])
+    assert [figure[:2] for figure in figures.values()] == [(180, True), (150, True)]
+
+
+def test_a_contender_that_fails_between_samples_gets_no_figure():
+    rounds = iter([{"ours": 100, "stock": 90}, {"ours": 100}, {"ours": 100}])
+    assert bench.settle(rounds.__next__, 9) == {"ours": (100, True, [100] * 3)}
 
 
 @pytest.mark.parametrize(
