@@ -148,8 +148,8 @@ def write_config(shape: str, number_format: str, folder: Path) -> str:
 def fill_randomly(model: Any) -> None:
     """Draws values of a trained model's size.
 
-    With vLLM's dummy weights all codes are zero, so every token would pick the same experts, and
-    the tensor cores would draw little power.
+    vLLM's dummy weights are not of that size, which decides how tokens spread over the experts,
+    and how much power the tensor cores draw.
     """
     import torch
 
@@ -393,7 +393,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         "--together",
         type=float,
         metavar="GIB",
-        help="start all engines at once, each with a KV cache of this size, and sample them in turn",
+        help="start all engines at once, each with a KV cache of this size, to take turns",
     )
     add(
         "--profile",

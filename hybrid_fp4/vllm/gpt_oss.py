@@ -34,6 +34,10 @@ class GptOssMxfp4MoE(HybridFp4MoE):
     def _split_in_whole_blocks(self, inner: int) -> None:
         """vLLM does so by itself for this method, with biases and adapters too."""
 
+    def _stored_sizes(self, stem: str, data: torch.Tensor) -> dict[int, int]:
+        """Codes may arrive with a dimension for the blocks, which vLLM's loader flattens."""
+        return {}
+
     def _rearrange(self, layer: Any) -> None:
         # The loader does not write the last ranks' padding, which would count as missing.
         inner = layer.intermediate_size_per_partition

@@ -44,11 +44,14 @@ NAMES_IN_USE = {
     ),
     f"{_LOADER}.base_loader": ("create_model",),
     f"{_LOADER}.reload.layerwise": (
+        "_layerwise_process",
+        "_place_kernel_tensors",
         "_skip_layerwise_reload",
         "finalize_model_weights",
         "load_numel",
         "loaded_weights",
     ),
+    f"{_LOADER}.reload.lifecycle": ("initialize_layerwise_reload",),
     "vllm.model_executor.models.utils": ("get_checkpoint_weight_mapper",),
     f"{_LOADER}.utils": ("apply_vllm_mapper", "process_weights_after_loading"),
 }

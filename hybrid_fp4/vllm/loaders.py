@@ -15,7 +15,7 @@ Loader = Callable[..., Any]
 _SAME_BITS = {
     (CODES, torch.uint8): (torch.int8, torch.float4_e2m1fn_x2),
     (BLOCK_SCALES, torch.float8_e4m3fn): (torch.uint8,),
-    (BLOCK_SCALES, torch.uint8): (torch.float8_e8m0fnu,),
+    (BLOCK_SCALES, torch.uint8): (torch.int8, torch.float8_e8m0fnu),
 }
 
 
@@ -25,10 +25,7 @@ def checked(layer: Any, loader: Loader, part: str, name: str, sizes: Mapping[int
     The result is a method of `layer`. If a loader held its layer in any other way, vLLM's record of
     the parameters would keep the model alive for good.
     """
-    function = (
-        loader.__func__ if isinstance(loader, MethodType) and loader.__self__ is layer else None
-    )
-    unbound: Loader = function or (lambda _, *args, **kwargs: loader(*args, **kwargs))
+    unbound = _unbound(loader, layer)
 
     def load(
         layer: Any, param: torch.Tensor, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any
@@ -38,9 +35,8 @@ def checked(layer: Any, loader: Loader, part: str, name: str, sizes: Mapping[int
             for dim, size in sizes.items():
                 if loaded_weight.shape[dim] != size:
                     raise ValueError(f"its dimension {dim} must be {size}")
-            return unbound(
-                layer, param, _as_type(loaded_weight, part, param.dtype), *args, **kwargs
-            )
+            tensor = _as_type(loaded_weight, part, param.dtype)
+            return unbound(layer, param, tensor, *args, **kwargs)
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
             given = f"{loaded_weight.dtype} {list(loaded_weight.shape)}"
             reason = str(error) or "it does not fit the layer"
@@ -49,6 +45,13 @@ def checked(layer: Any, loader: Loader, part: str, name: str, sizes: Mapping[int
     # Without this, some models would call a loader of experts with no expert.
     vars(load)["supports_moe_loading"] = getattr(loader, "supports_moe_loading", False)
     return MethodType(load, layer)
+
+
+def _unbound(loader: Loader, layer: Any) -> Loader:
+    """The loader as a function that takes the layer first."""
+    if isinstance(loader, MethodType) and loader.__self__ is layer:
+        return loader.__func__
+    return lambda _, *args, **kwargs: loader(*args, **kwargs)
 
 
 def _as_type(tensor: torch.Tensor, part: str, dtype: torch.dtype) -> torch.Tensor:

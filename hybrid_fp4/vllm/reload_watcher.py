@@ -6,12 +6,36 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.model_executor.model_loader.reload import layerwise, lifecycle
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.vllm import reloading
+from hybrid_fp4.vllm.options import NAME
+
+
+def install() -> None:
+    """Wraps two steps of a reload for which vLLM has no hook. Other models pass through."""
+    start, process = lifecycle.initialize_layerwise_reload, layerwise._layerwise_process
+
+    def start_afresh(model: torch.nn.Module, **kwargs: Any) -> None:
+        if isinstance(watcher := getattr(model, NAME, None), ReloadWatcher):
+            watcher.drop_unfinished_reload()
+        start(model, **kwargs)
+
+    def process_or_restore(layer: torch.nn.Module, info: Any) -> None:
+        """vLLM needs memory for the layer's new tensors, and may ask for it at the very end."""
+        try:
+            process(layer, info)
+        except Exception as error:
+            reloading.refuse(layer, error)
+            layerwise._place_kernel_tensors(layer, info)
+            info.reset()
+
+    lifecycle.initialize_layerwise_reload = start_afresh
+    layerwise._layerwise_process = process_or_restore
 
 
 class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
@@ -34,6 +58,14 @@ class ReloadWatcher(torch.nn.Module, WeightReloadValidator):
         """No weight has been touched yet, so the engine outlives this error."""
         if self.refusal:
             raise UnsupportedError(self.refusal)
+
+    def drop_unfinished_reload(self) -> None:
+        """A transfer that breaks off is never finished, and its remains would spoil the next."""
+        if get_layerwise_info(self).can_load():
+            self._failure = None
+            for layer in self.model().modules():
+                reloading.abandon(layer)
+                reloading.finish(layer)
 
     def _outliving_failures(self, load_weights: Callable[..., Any]) -> Callable[..., Any]:
         """If the model's loader raised, vLLM would leave every open layer with no weights.

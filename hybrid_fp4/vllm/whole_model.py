@@ -15,12 +15,11 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.vllm import norm_pass, router
+from hybrid_fp4.vllm import norm_pass, reload_watcher, router
 from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
 from hybrid_fp4.vllm.options import NAME
-from hybrid_fp4.vllm.reload_watcher import ReloadWatcher
 
 
 @functools.cache
@@ -42,6 +41,7 @@ def install() -> None:
         return model
 
     BaseModelLoader.create_model = create_and_prepare
+    reload_watcher.install()
 
 
 def prepare(model: torch.nn.Module, engine: Any, draft: Any = None) -> None:
@@ -59,7 +59,7 @@ def prepare(model: torch.nn.Module, engine: Any, draft: Any = None) -> None:
         if isinstance(runner, MoERunner) and _is_ours(runner.routed_experts) and _is_on_hopper():
             router.take_over(runner)
     _name_loaders(model)
-    watcher = ReloadWatcher(model, _why_no_reloading(model, engine), draft)
+    watcher = reload_watcher.ReloadWatcher(model, _why_no_reloading(model, engine), draft)
     if engine.weight_transfer_config is not None:
         watcher.validate_weight_reload()
     model.add_module(NAME, watcher)

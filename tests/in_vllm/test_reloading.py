@@ -11,7 +11,7 @@ import pytest
 import torch
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.linear import RowParallelLinear
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload import finish_reload, meta, start_reload
 from vllm.model_executor.model_loader.reload.layerwise import record_metadata_for_reloading
 
 import hybrid_fp4 as fp4
@@ -212,6 +212,33 @@ def test_a_reload_that_stops_halfway_leaves_whole_layers(load_in_vllm, tmp_path,
     assert renewed == {name: news[name] for name in renewed}
     send(model, new.tensors)
     assert layers_of(model) == news and addresses() == before
+
+
+@pytest.mark.parametrize("last", [[], [("model.unknown", torch.ones(1))]])
+def test_a_transfer_that_broke_off_leaves_nothing_for_the_next(load_in_vllm, tmp_path, last):
+    old = Export(DATA / "modelopt")
+    model, new = load_in_vllm(DATA / "modelopt"), retrained(old)
+    start_reload(model)
+    model.load_weights([*((key, t) for key, t in old.tensors.items() if "q_proj" in key), *last])
+    send(model, new.tensors)
+    found, wanted = our_tensors(model), our_tensors(load_in_vllm(new.save(tmp_path)))
+    assert [name for name in wanted if not torch.equal(found[name], wanted[name])] == []
+
+
+@pytest.mark.parametrize("left_out", ["nothing", "input_scale"])
+def test_a_layer_with_no_memory_for_its_new_tensors(load_in_vllm, monkeypatch, left_out):
+    """vLLM takes up a layer that lacks its input scales only at the end of the reload."""
+    model, new = load_in_vllm(DATA / "modelopt", "16bit"), retrained(Export(DATA / "modelopt"))
+    sent = {key: tensor for key, tensor in new.tensors.items() if left_out not in key}
+    materialize, failures = meta.materialize_meta_tensor, [torch.OutOfMemoryError("out of memory")]
+
+    def fail_for_the_first_codes(tensor):
+        if tensor.dtype == torch.uint8 and failures:
+            raise failures.pop()
+        return materialize(tensor)
+
+    monkeypatch.setattr(meta, "materialize_meta_tensor", fail_for_the_first_codes)
+    assert_refused_then_reloaded(model, sent, sent, "out of memory")
 
 
 def test_llama4_is_refused_before_a_weight_changes(load_in_vllm):

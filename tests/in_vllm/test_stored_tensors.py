@@ -25,6 +25,12 @@ def export_of(kind, folder):
     return gpt_oss_export(folder) if kind == "gpt-oss in mxfp4" else Export(DATA / kind)
 
 
+def assert_holds(model, wanted):
+    found = model.state_dict()
+    assert found.keys() == wanted.keys()
+    assert [name for name in wanted if not torch.equal(found[name], wanted[name])] == []
+
+
 def is_codes(key, tensor):
     return tensor.dtype == torch.uint8 and "scale" not in key
 
@@ -41,6 +47,7 @@ def is_block_scales(key, tensor):
         ("families/gpt-oss", is_block_scales, lambda t: t.view(torch.uint8)),
         ("modelopt", is_block_scales, lambda t: t.float()),
         ("mxfp4", is_block_scales, lambda t: t.view(torch.float8_e8m0fnu)),
+        ("mxfp4", is_block_scales, lambda t: t.view(torch.int8)),
         ("mxfp4", is_codes, lambda t: t.view(torch.int8)),
     ],
 )
@@ -49,9 +56,17 @@ def test_the_same_weights_in_another_type(load_in_vllm, tmp_path, kind, is_chang
     wanted = load_in_vllm(export.save(tmp_path / "clean")).state_dict()
     changed = {key: change(t) for key, t in export.tensors.items() if is_changed(key, t)}
     export.tensors |= changed
-    found = load_in_vllm(export.save(tmp_path / "changed")).state_dict()
-    assert changed and found.keys() == wanted.keys()
-    assert [name for name in wanted if not torch.equal(found[name], wanted[name])] == []
+    assert changed
+    assert_holds(load_in_vllm(export.save(tmp_path / "changed")), wanted)
+
+
+def test_gpt_oss_with_a_tensor_for_each_expert(load_in_vllm, tmp_path):
+    export = gpt_oss_export(tmp_path)
+    wanted = load_in_vllm(export.save(tmp_path / "stacks")).state_dict()
+    for key in [key for key in export.tensors if ".experts." in key]:
+        for expert, tensor in enumerate(export.tensors.pop(key)):
+            export.tensors[key.replace(".experts.", f".experts.{expert}.")] = tensor.clone()
+    assert_holds(load_in_vllm(export.save(tmp_path / "single")), wanted)
 
 
 SPOILED = {
