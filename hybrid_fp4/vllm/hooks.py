@@ -21,6 +21,7 @@ NAMES_IN_USE = {
     "vllm.compilation.backends": ("inductor_compile_config",),
     "vllm.ir.ops.layernorm": ("rms_norm", "fused_add_rms_norm"),
     "vllm.envs": ("VLLM_BATCH_INVARIANT", "VLLM_RELOAD_MODE"),
+    f"{_LAYERS}.linear": ("shard_ids", "total_num_kv_heads", "v_head_size"),
     f"{_LAYERS}.fused_moe.config": (
         "is_lora_enabled",
         "moe_backend",

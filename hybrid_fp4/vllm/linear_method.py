@@ -76,7 +76,10 @@ class HybridFp4Linear(LinearMethodBase):
         """Replaces vLLM's loader, which cuts K evenly, where that would cut a block."""
         blocks = self.window.blocks
         per_block = param.shape[1] // len(blocks)
-        param.data.copy_(loaded_weight[:, blocks.start * per_block : blocks.stop * per_block])
+        window = loaded_weight[:, blocks.start * per_block : blocks.stop * per_block]
+        if len(window) != len(param):
+            raise ValueError(f"it must have {len(param)} rows")
+        param.data.copy_(window)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         reloading.mark_missing(layer)

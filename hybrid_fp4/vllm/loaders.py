@@ -5,6 +5,11 @@ from types import MethodType
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+)
 
 from hybrid_fp4.nn.state_dict.modelopt import BLOCK_SCALES, CODES
 from hybrid_fp4.vllm import reloading
@@ -35,6 +40,10 @@ def checked(layer: Any, loader: Loader, part: str, name: str, sizes: Mapping[int
             for dim, size in sizes.items():
                 if loaded_weight.shape[dim] != size:
                     raise ValueError(f"its dimension {dim} must be {size}")
+            if part in (CODES, BLOCK_SCALES):
+                rows = _rows_read(layer, unbound, *args, **kwargs)
+                if rows is not None and len(loaded_weight) > rows:
+                    raise ValueError(f"the model's config gives it only {rows} rows")
             tensor = _as_type(loaded_weight, part, param.dtype)
             return unbound(layer, param, tensor, *args, **kwargs)
         except (AssertionError, IndexError, RuntimeError, ValueError) as error:
@@ -52,6 +61,31 @@ def _unbound(loader: Loader, layer: Any) -> Loader:
     if isinstance(loader, MethodType) and loader.__self__ is layer:
         return loader.__func__
     return lambda _, *args, **kwargs: loader(*args, **kwargs)
+
+
+def _rows_read(
+    layer: Any, loader: Loader, loaded_shard_id: Any = None, *_: Any, **__: Any
+) -> int | None:
+    """The rows that all ranks together read, if `loader` would drop any further ones."""
+    if loader is ColumnParallelLinear.weight_loader_v2:
+        return int(layer.output_size)
+    rows: dict[int | str, int]
+    if loader is MergedColumnParallelLinear.weight_loader_v2:
+        rows = {shard: layer.output_sizes[shard] for shard in layer.shard_ids}
+    elif loader is QKVParallelLinear.weight_loader_v2:
+        # Its `output_sizes` would count a head once for each rank that holds it.
+        rows = {
+            "q": layer.total_num_heads * layer.head_size,
+            "k": layer.total_num_kv_heads * layer.head_size,
+            "v": layer.total_num_kv_heads * layer.v_head_size,
+        }
+    else:
+        return None
+    if loaded_shard_id is None:
+        return sum(rows.values())
+    shards = loaded_shard_id if isinstance(loaded_shard_id, tuple) else (loaded_shard_id,)
+    # A subclass may have further shards, whose sizes we do not know.
+    return sum(rows[shard] for shard in shards) if rows.keys() >= set(shards) else None
 
 
 def _as_type(tensor: torch.Tensor, part: str, dtype: torch.dtype) -> torch.Tensor:

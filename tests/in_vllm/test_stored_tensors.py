@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from vllm.model_executor.layers import linear
 
 from tests.in_vllm.layers import EXPERTS, HIDDEN, build_experts, config_of, expert_tensors, on_rank
 from tests.support import served
@@ -75,6 +76,7 @@ SPOILED = {
     "a byte for each code": ("weight", lambda t: t.repeat(1, 2), "cannot load"),
     "too few columns": ("weight", lambda t: t[:, :8].clone(), "cannot load|or a part of it"),
     "too few rows": ("weight", lambda t: t[:16].clone(), "cannot load|or a part of it"),
+    "too many rows": ("weight", lambda t: t.repeat(2, 1), "cannot load"),
     "no codes": ("weight", None, "lacks weight of"),
     "unrounded scales": ("weight_scale", lambda t: t.float() * 1.03, "not those of"),
     "too many scales": ("weight_scale", lambda t: torch.cat([t, t], 1), "cannot load"),
@@ -102,6 +104,20 @@ def test_a_missing_bias_of_experts_is_not_taken_for_zeros(load_in_vllm, tmp_path
         load_in_vllm(export.save(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("kind", "key", "size", "message"),
+    [
+        ("families/gpt-oss", "num_key_value_heads", 1, "qkv_proj: .* only 32 rows"),
+        ("gpt-oss in mxfp4", "intermediate_size", 64, "cannot load .* as weight of"),
+    ],
+)
+def test_weights_are_not_cut_to_a_smaller_config(load_in_vllm, tmp_path, kind, key, size, message):
+    export = export_of(kind, tmp_path)
+    export.config[key] = size
+    with pytest.raises(ValueError, match=message):
+        load_in_vllm(export.save(tmp_path / "smaller"))
+
+
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize(("name", "kept"), [("up", (..., slice(16))), ("down", slice(32))])
 def test_a_rank_with_padding_does_not_pad_the_hidden_size(name, kept):
@@ -112,6 +128,39 @@ def test_a_rank_with_padding_does_not_pad_the_hidden_size(name, kept):
     tensors[f"0.{name}_proj.weight"] = tensors[f"0.{name}_proj.weight"][kept]
     with pytest.raises(ValueError, match=r"as weight of mlp\.experts: its dimension"):
         list(layer.load_weights(tensors.items()))
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (0, 4), (3, 4)])
+@pytest.mark.parametrize("part", ["weight", "weight_scale"])
+@pytest.mark.parametrize(
+    ("kind", "sizes", "shard", "rows"),
+    [
+        (linear.ColumnParallelLinear, [128], None, 128),
+        (linear.MergedColumnParallelLinear, [[128, 64, 192]], 1, 64),
+        (linear.MergedColumnParallelLinear, [[128, 64, 192]], (0, 1), 192),
+        (linear.MergedColumnParallelLinear, [[128, 64, 192]], None, 384),
+        (linear.QKVParallelLinear, [16, 8, 2], "q", 128),
+        (linear.QKVParallelLinear, [16, 8, 2], "v", 32),
+        (linear.QKVParallelLinear, [16, 8, 2], None, 192),
+    ],
+)
+def test_rows_that_no_rank_reads_are_refused(kind, sizes, shard, rows, part, rank, ranks):
+    with on_rank(rank, ranks):
+        layer = kind(HIDDEN, *sizes, bias=False, quant_config=config_of("modelopt"), prefix="up")
+    parameter, shards = getattr(layer, part), [shard] * (shard is not None)
+    stored = torch.ones(rows + 1, parameter.shape[1]).to(parameter.dtype)
+    parameter.weight_loader(parameter, stored[:rows], *shards)
+    with pytest.raises(ValueError, match=f"as {part} of up: .* only {rows} rows"):
+        parameter.weight_loader(parameter, stored, *shards)
+
+
+@pytest.mark.usefixtures("process_group")
+def test_one_row_is_not_broadcast_where_ranks_share_a_block():
+    with on_rank(1, 2):
+        layer = linear.RowParallelLinear(48, HIDDEN, bias=False, quant_config=config_of("modelopt"))
+    with pytest.raises(ValueError, match=f"must have {HIDDEN} rows"):
+        layer.weight.weight_loader(layer.weight, torch.ones(1, 24, dtype=torch.uint8))
 
 
 @pytest.mark.parametrize("kind", ["modelopt", "families/gpt-oss"])
