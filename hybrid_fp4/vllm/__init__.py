@@ -1,1 +1,1 @@
-"""The vLLM plug-in. Only `plugin`, `configs` and `methods` import vLLM."""
+"""The vLLM plug-in. vLLM enters at `plugin.register`."""

@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from hybrid_fp4.core.errors import UnsupportedError
 from hybrid_fp4.core.target import default_device, target_of
-from hybrid_fp4.vllm import norm_pass, reload_watcher, router
+from hybrid_fp4.vllm import norm_pass, reload_watcher, router, stale_replies
 from hybrid_fp4.vllm.fusion import fuse_gated_mlps
 from hybrid_fp4.vllm.linear_method import HybridFp4Linear
 from hybrid_fp4.vllm.moe_method import HybridFp4ModelOptMoE, HybridFp4MoE
@@ -42,6 +42,7 @@ def install() -> None:
 
     BaseModelLoader.create_model = create_and_prepare
     reload_watcher.install()
+    stale_replies.install()
 
 
 def prepare(model: torch.nn.Module, engine: Any, draft: Any = None) -> None:

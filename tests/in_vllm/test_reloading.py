@@ -367,12 +367,11 @@ def test_a_server_of_two_ranks_outlives_a_damaged_reload(monkeypatch, tmp_path):
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             server.post("collective_rpc", call)
 
-        with pytest.raises(urllib.error.HTTPError) as failure:
-            reload(folders[1])
-        assert "kept their old weights" in failure.value.read().decode()
-        with pytest.raises(urllib.error.HTTPError) as failure:
-            reload(folders[3])
-        assert "stopped halfway" in failure.value.read().decode()
+        # Both ranks refuse the first, and only the last rank the second.
+        for at, reason in ((3, "stopped halfway"), (1, "1 of the model's layers kept their old")):
+            with pytest.raises(urllib.error.HTTPError) as failure:
+                reload(folders[at])
+            assert reason in failure.value.read().decode()
         kept = [server.complete(PROMPTS[0])]
         reload(folders[2])
         renewed = [server.complete(PROMPTS[0])]
