@@ -64,6 +64,7 @@ def test_traced_products_follow_other_input(device, tracer):
     assert_same(traced(x), call(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
 def test_torchscript_is_refused(device):
     with pytest.raises(fp4.UnsupportedError, match=r"use torch\.export"):
