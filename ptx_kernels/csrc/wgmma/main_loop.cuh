@@ -113,6 +113,11 @@ class MainLoop {
         }
         issue_group<kWidth>(acc, group, descriptor);
       }
+#if __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 2
+      // This ptxas runs out of registers in spite of `join_fragments`, and would wait after every
+      // MMA. It has enough if no MMA is in flight at the end of a loop.
+      if constexpr (kNarrows) wgmma_wait<0>();
+#endif
       previous_empty = smem_.empty(pipeline_.stage);
       pipeline_.advance(stages_, Config::kKWarpgroups);
     }
