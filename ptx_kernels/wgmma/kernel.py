@@ -7,6 +7,7 @@ from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
+from hybrid_fp4.ptx_kernels.groups import has_wide_stores
 from hybrid_fp4.ptx_kernels.nvfp4_output.operands import fits_nvfp4_output
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
 from hybrid_fp4.ptx_kernels.wgmma import launches, time_model
@@ -47,6 +48,8 @@ class WgmmaKernel(PtxKernel):
             return reason
         if problem.form != "dense" and self.tile.block_m % WIDTH_STEP and self.tile.uses_wgmma:
             return "a group's tiles narrow their MMAs instead"
+        if problem.form != "dense" and self.tile in _DENSE_TILES:
+            return "the tile is for plain and dual GEMMs"
         if problem.a_gathered:
             prepass = self.tile.prepass(problem)
             if prepass is None:
@@ -81,12 +84,24 @@ def _lack_of_registers(tile: TileConfig, problem: Problem) -> str | None:
         return "the tile leaves no registers for a gather"
     if problem.form == "experts" and tile[:2] == (96, 256):
         return "the tile leaves no registers for the search through the offsets"
-    is_tight = tile[:2] in ((80, 256), (96, 256), (160, 192))
-    if is_tight and problem.a_row_scales and problem.epilogue.activation == "gelu":
+    if tile[:3] == (128, 256, "fp8") and not has_wide_stores(problem):
+        return "the tile leaves no registers for stores of single values"
+    if problem.epilogue.activation != "gelu":
+        return None
+    if tile.route == "permuted" and tile.block_m > 96 and tile.weight_rows > 128:
+        return "the tile leaves no registers for GELU"
+    if tile[:2] in ((80, 256), (96, 256), (160, 192)) and problem.a_row_scales:
         return "the tile leaves no registers for GELU and a scale for each token"
     return None
 
 
+# These have been timed only in plain and dual GEMMs, so groups do not get them.
+_DENSE_TILES = (
+    TileConfig(144, 128),
+    *(TileConfig(m, 192, "permuted") for m in (64, 80, 96, 112)),
+    *(TileConfig(m, 256, "permuted") for m in (112, 128)),
+    TileConfig(128, 256, "fp8"),
+)
 TILES = (
     TileConfig(24, 64, "fused"),
     *(TileConfig(m, 128, "fused") for m in (8, 32)),
@@ -102,6 +117,7 @@ TILES = (
     *(TileConfig(m, 128, "fp8") for m in (96, 128, 160, 192, 224, 256)),
     *(TileConfig(m, 192, "fp8") for m in (64, 80, 96, 128, 160)),
     *(TileConfig(m, 256, "fp8") for m in (48, 64, 80, 96)),
+    *_DENSE_TILES,
 )
 
 
@@ -112,7 +128,9 @@ def _ways_to_split(tile: TileConfig) -> list[WgmmaKernel]:
     # Of two warpgroups one works alone half the time, which only wide MMAs make up for. The widest
     # leave too few registers.
     fewest_warpgroups = 2 if 112 <= tile.block_m <= 224 else 3
-    if tile.uses_wgmma and tile.row_warpgroups >= fewest_warpgroups:
+    # On an H200 this tile is no faster with an overlap, though its estimate would be.
+    gains = tile != TileConfig(128, 256, "fp8")
+    if tile.uses_wgmma and tile.row_warpgroups >= fewest_warpgroups and gains:
         kernels.append(WgmmaKernel(tile._replace(overlaps=True), split=2))
     return kernels
 

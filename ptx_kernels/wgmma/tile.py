@@ -233,6 +233,8 @@ class TileConfig(NamedTuple):
         needed += 12 * (self.route == "fp8") + 4 * problem.a_row_scales
         mmas_per_stage = self.block_k(problem) * self.token_bytes // 32
         fragments = 8 if mmas_per_stage == 8 and needed + 32 <= most else 4
+        if self.consumers == 4 and self.block_m > 96:
+            fragments = 2  # With more beside so many accumulators, ptxas serializes the MMAs.
         # GELU's epilogue can take more registers than the main loop.
         needed += 4 * fragments + 24 * (problem.epilogue.activation == "gelu")
         return Registers(fragments, producer, 0 if needed < at_launch else most)

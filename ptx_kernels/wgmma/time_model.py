@@ -39,7 +39,9 @@ def estimate(
         per_block = _block_time(problem, tile, tokens, latency)
         main_loop = round_up(ceil_div(k_blocks, split), tile.k_warpgroups) * per_block
         if tile.overlaps:
-            saved = _TIMES.overlap - _TIMES.overlap_unhidden / tile.consumers
+            # Warpgroups with few MMAs in flight make up less for the one that has finished.
+            hiding = min(tile.consumers, tile.registers(problem).fragments)
+            saved = _TIMES.overlap - _TIMES.overlap_unhidden / hiding
             main_loop = k_blocks * per_block * (1 - saved / tile.row_warpgroups)
         runs.append((number, main_loop + _tile_overhead(problem, tile, tokens, parts)))
     clusters = max(int(target.sms * BUSY_SHARE[split]) // split, 1)

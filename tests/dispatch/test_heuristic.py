@@ -25,7 +25,15 @@ def test_one_weight_needs_few_binaries_and_little_scratch_memory(layer, allow_fp
         sources |= {launch.source for launch in program.launches}
         partial_sums = 2 * HOPPER.sms * 256 * 128 * 4
         assert program.scratch_bytes <= 2 * m * round_up(problem.shapes[0][2], 128) + partial_sums
-    assert len(sources) <= 25
+    assert len(sources) <= 28
+
+
+@pytest.mark.parametrize("allow_fp8", [False, True])
+@pytest.mark.parametrize("tokens", [96, 112, 128])
+def test_llamas_gate_and_up_take_one_wave(tokens, allow_fp8):
+    problem = parse_shape(f"dual_gemm {tokens}x14336x4096", "bf16")._replace(allow_fp8=allow_fp8)
+    tile = plan.choose(problem, HOPPER, "auto").kernel.tile
+    assert tile.block_m >= tokens and tile.weight_rows == 256
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,8 @@ _PATHS = [
     (overlapping(32, 256, "fused"), dense(30, 520, 1312, a_format="bf16", **EVERYTHING)),
     (overlapping(96, 256, "fp8"), dense(100, 328, 416, gate="silu", a_row_scales=True)),
     (overlapping(64, 192), dense(9, 315, 96, 2, a_format="fp16", out_format="fp32")),
+    # Four warpgroups with one MMA in each commit group.
+    (overlapping(128, 256, "permuted"), dense(121, 232, 672, gate="silu", a_format="bf16")),
     # A whole band of tiles takes the short cut to its place, and one more tile does not.
     (WgmmaKernel(FUSED), dense(250, 136, 32, a_format="bf16")),
     (WgmmaKernel(FUSED), dense(270, 136, 32, a_format="bf16")),
