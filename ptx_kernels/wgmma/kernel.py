@@ -48,7 +48,7 @@ class WgmmaKernel(PtxKernel):
             return reason
         if problem.form != "dense" and self.tile.block_m % WIDTH_STEP and self.tile.uses_wgmma:
             return "a group's tiles narrow their MMAs instead"
-        if problem.form != "dense" and self.tile in _DENSE_TILES:
+        if problem.form != "dense" and self.tile in DENSE_TILES:
             return "the tile is for plain and dual GEMMs"
         if problem.a_gathered:
             prepass = self.tile.prepass(problem)
@@ -96,7 +96,7 @@ def _lack_of_registers(tile: TileConfig, problem: Problem) -> str | None:
 
 
 # These have been timed only in plain and dual GEMMs, so groups do not get them.
-_DENSE_TILES = (
+DENSE_TILES = (
     TileConfig(144, 128),
     *(TileConfig(m, 192, "permuted") for m in (64, 80, 96, 112)),
     *(TileConfig(m, 256, "permuted") for m in (112, 128)),
@@ -117,7 +117,7 @@ TILES = (
     *(TileConfig(m, 128, "fp8") for m in (96, 128, 160, 192, 224, 256)),
     *(TileConfig(m, 192, "fp8") for m in (64, 80, 96, 128, 160)),
     *(TileConfig(m, 256, "fp8") for m in (48, 64, 80, 96)),
-    *_DENSE_TILES,
+    *DENSE_TILES,
 )
 
 

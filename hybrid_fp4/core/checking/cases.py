@@ -108,6 +108,7 @@ _WHOLE_ATOM_CASES = (
 )
 
 # The ring has such a loop too. With so few tiles and so long a K, stream-K shares out every tile.
+# A kernel that takes only 16-bit tokens has no other dense case with wide stores or a long K.
 _MODEL_LIKE_CASES = (dense(45, 200, 1344, a_format="bf16"),)
 
 # A ring that wraps, an expert with several tiles, empty ones, and rows that belong to none.
@@ -118,10 +119,17 @@ _GATHERED_CASES = (
 
 
 def cases_for(kernel: Kernel, target: Target) -> Iterator[Case]:
-    every = _CASES + _WHOLE_ATOM_CASES * (kernel.backend == "triton" and target.has_fp4_cores)
-    every += _MODEL_LIKE_CASES * (kernel.backend == "ptx" and target.capability != 90)
-    cases = (c._replace(problem=c.problem._replace(allow_fp8=kernel.rounds_to_fp8)) for c in every)
-    return (case for case in cases if kernel.declines(case.problem, target) is None)
+    def taken(cases: tuple[Case, ...]) -> list[Case]:
+        in_fp8 = kernel.rounds_to_fp8
+        own = (c._replace(problem=c.problem._replace(allow_fp8=in_fp8)) for c in cases)
+        return [case for case in own if kernel.declines(case.problem, target) is None]
+
+    yield from (common := taken(_CASES))
+    if kernel.backend == "triton" and target.has_fp4_cores:
+        yield from taken(_WHOLE_ATOM_CASES)
+    takes_nvfp4 = any(case.problem.a_format == "fp4" for case in common)
+    if kernel.backend == "ptx" and (target.capability != 90 or not takes_nvfp4):
+        yield from taken(_MODEL_LIKE_CASES)
 
 
 def gathering(case: Case, kernel: Kernel) -> Case:
