@@ -10,10 +10,13 @@ import torch
 import hybrid_fp4 as fp4
 from hybrid_fp4 import cli
 from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.core.checking.cases import all_cases
 from hybrid_fp4.core.checking.samples import random_groups
 from hybrid_fp4.core.target import ARCHITECTURES, default_device, target_of
 from hybrid_fp4.dispatch import plan, registry, runners, self_check, verdicts
 from hybrid_fp4.dispatch.self_check import CannotCheckError, Verdict
+from hybrid_fp4.ptx_kernels.groups import has_wide_stores
+from hybrid_fp4.ptx_kernels.wgmma.kernel import FAMILY as WGMMA
 from tests.support.gemm_checks import assert_right
 
 # Behaves as each kernel's name says.
@@ -61,6 +64,13 @@ def test_a_child_that_cannot_start_blames_no_kernel(monkeypatch):
     fake_child(monkeypatch)
     with pytest.raises(CannotCheckError, match="out of memory"):
         list(self_check.check_kernels(["no_gpu"], torch.device("cpu"), timeout=60))
+
+
+def test_every_wgmma_kernel_is_checked_with_wide_stores_and_a_long_k():
+    for kernel in WGMMA.kernels:
+        problems = (case.problem for case in all_cases(kernel, ARCHITECTURES["sm_90"]))
+        wide = [p for p in problems if p.form == "dense" and has_wide_stores(p)]
+        assert any(problem.shapes[0][2] > 1024 for problem in wide), kernel.name
 
 
 @pytest.fixture
