@@ -19,7 +19,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -52,7 +52,7 @@ WORK = (
     *("prefill:1x640", "prefill:4x2048", "chat:64x256+96"),
 )
 TOLERANCE, AGREEING_SAMPLES = 0.03, 3
-PROFILED_STEPS, PROFILED_KERNELS = 8, 25
+PROFILED_STEPS, PROFILED_KERNELS = 32, 25
 
 
 class Work(NamedTuple):
@@ -69,6 +69,14 @@ class Figure(NamedTuple):
     tokens_per_second: float
     is_stable: bool
     samples: list[float]
+
+
+class Profile(NamedTuple):
+    """The GPU's work in one step of a decode, or in a prefill."""
+
+    busy_microseconds: float
+    kernels: list[tuple[str, float, float]]
+    """Name, microseconds and launches. One that starts early counts its wait for the one before."""
 
 
 def parse_work(text: str) -> Work:
@@ -113,6 +121,14 @@ def sample_rate(run: Callable[[Work, int], float], work: Work, least_seconds: fl
         tokens += work.sequences * (work.new or work.prompt)
         seconds, spent = seconds + whole - start, spent + whole + start
     return tokens / seconds
+
+
+def busy_time(spans: Iterable[tuple[float, float]]) -> float:
+    """How long at least one kernel ran, given the start and the end of each."""
+    busy, reached = 0.0, float("-inf")
+    for begin, end in sorted(spans):
+        busy, reached = busy + max(end - max(begin, reached), 0), max(reached, end)
+    return busy
 
 
 def merged(own: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -243,28 +259,33 @@ class Contender:
     def sample(self, work: Work) -> float:
         return sample_rate(self.run, work, self.arguments.seconds)
 
-    def profile(self, work: Work) -> list[tuple[str, float, float]]:
-        """Each kernel's name, microseconds and launches in one step of a decode, or in a prefill.
-
-        A kernel that is launched early counts the time that it waits for the one before it.
-        """
+    def profile(self, work: Work) -> dict[str, Any]:
         from torch import profiler
 
+        kinds = profiler.ProfilerActivity
+        # The host's events would take far longer to read than the work takes to run.
+        activities = profiler.supported_activities() - {kinds.CPU} or {kinds.CPU}
         times: Counter[str] = Counter()
         launches: Counter[str] = Counter()
-        steps = PROFILED_STEPS if work.new else 1
+        busy, steps = 0.0, min(work.new, PROFILED_STEPS) or 1
         for new, sign in ((2 + steps, 1), (2, -1)) if work.new else ((1, 1),):
-            with profiler.profile() as recorded:
+            with profiler.profile(activities=activities) as recorded:
                 self.run(work, new)
-            for event in recorded.key_averages():
-                if event.device_type.name == "CUDA" and not event.is_user_annotation:
-                    times[event.key] += sign * event.device_time_total
-                    launches[event.key] += sign * event.count
-        return [
+            on_gpu = [
+                event
+                for event in recorded.events()
+                if event.device_type.name == "CUDA" and not event.is_user_annotation
+            ]
+            busy += sign * busy_time((own.time_range.start, own.time_range.end) for own in on_gpu)
+            for event in on_gpu:
+                times[event.key] += sign * event.time_range.elapsed_us()
+                launches[event.key] += sign
+        kernels = [
             (name, total / steps, launches[name] / steps)
             for name, total in times.most_common()
             if launches[name] > 0
         ]
+        return Profile(busy / steps, kernels)._asdict()
 
     def stop(self) -> None:
         self.engine.llm_engine.engine_core.shutdown()
@@ -314,10 +335,12 @@ class Report:
             device = next(iter(self.results.values()))["device"]
             print(f"{self.arguments.model} on {device}, {self.versions}\n")
             print(table(self.results, self.arguments.work))
+            if self.arguments.profile:
+                print(f"\n{busy_table(self.results, self.arguments.profile)}")
         for name, result in self.results.items():
-            for work, kernels in result["profiles"].items():
+            for work, profile in result["profiles"].items():
                 print(f"\n| Kernels of {name} in {work} | Microseconds | Launches |\n|---|--:|--:|")
-                for kernel, microseconds, launches in kernels[:PROFILED_KERNELS]:
+                for kernel, microseconds, launches in profile["kernels"][:PROFILED_KERNELS]:
                     print(f"| {kernel[:80]} | {microseconds:,.0f} | {launches:g} |")
 
 
@@ -355,20 +378,39 @@ def measure(models: dict[str, str], arguments: argparse.Namespace, report: Repor
 
 
 def table(results: dict[str, Any], all_work: list[Work]) -> str:
-    """Markdown. Where stock NVFP4 ran, each other figure comes with its ratio to that."""
-    lines = [f"| Tokens a second | {' | '.join(results)} |", "|---|" + "--:|" * len(results)]
+    """Where stock NVFP4 ran, each other figure comes with its ratio to that."""
+
+    def cell(own: dict[str, Any], stock: dict[str, Any] | None) -> str:
+        rate, is_stable, _ = Figure(**own)
+        ratio = f" ({rate / Figure(**stock).tokens_per_second:.2f})" if stock else ""
+        return f"{rate:,.0f}{ratio}" + ("" if is_stable else " unstable")
+
+    return markdown("Tokens a second", results, "figures", all_work, cell)
+
+
+def busy_table(results: dict[str, Any], all_work: list[Work]) -> str:
+    """These times leave out the GPU's waits for the host. The ratios are speed-ups."""
+
+    def cell(own: dict[str, Any], stock: dict[str, Any] | None) -> str:
+        busy = Profile(**own).busy_microseconds
+        ratio = f" ({Profile(**stock).busy_microseconds / busy:.2f})" if stock and busy else ""
+        return f"{busy / 1000:.2f}{ratio}"
+
+    return markdown("GPU's milliseconds in a step", results, "profiles", all_work, cell)
+
+
+def markdown(
+    title: str, results: dict[str, Any], kind: str, all_work: list[Work], cell: Callable[..., str]
+) -> str:
+    """`cell` takes a contender's result, and that of stock NVFP4 to compare with, or None."""
+    lines = [f"| {title} | {' | '.join(results)} |", "|---|" + "--:|" * len(results)]
     for work in map(str, all_work):
-        figures = {
-            name: Figure(**result["figures"][work])
-            for name, result in results.items()
-            if work in result["figures"]
-        }
-        cells = dict.fromkeys(results, "")
-        for name, (rate, is_stable, _) in figures.items():
-            has_ratio = "stock" in figures and name != "stock"
-            ratio = f" ({rate / figures['stock'].tokens_per_second:.2f})" if has_ratio else ""
-            cells[name] = f"{rate:,.0f}{ratio}" + ("" if is_stable else " unstable")
-        lines.append(f"| {work} | {' | '.join(cells.values())} |")
+        found = {name: result[kind].get(work) for name, result in results.items()}
+        cells = [
+            cell(own, None if name == "stock" else found.get("stock")) if own else ""
+            for name, own in found.items()
+        ]
+        lines.append(f"| {work} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -401,7 +443,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         type=parse_work,
         default=[],
         metavar="WORK",
-        help="also list the GPU's kernels in one step of each of these, which must be in --work",
+        help="also give the GPU's time and kernels in a step of these, which must be in --work",
     )
     add("--json", type=Path, metavar="FILE", help="also write every sample there")
     arguments = parser.parse_args(words)

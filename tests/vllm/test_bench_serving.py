@@ -17,6 +17,20 @@ def settled(most_samples, **samples):
     return bench.settle(rounds.__next__, most_samples)
 
 
+def test_kernels_that_overlap_count_once_and_gaps_not_at_all():
+    assert bench.busy_time([(20, 25), (0, 10), (2, 4), (8, 12)]) == 17
+    assert bench.busy_time([]) == 0
+
+
+def test_the_gpus_times_come_with_speed_ups_over_stock():
+    def result(microseconds):
+        return {"profiles": {"prefill:1x8": bench.Profile(microseconds, [])._asdict()}}
+
+    results = {"ours": result(2000), "stock": result(3000), "fp8": {"profiles": {}}}
+    lines = bench.busy_table(results, [bench.parse_work("prefill:1x8")]).splitlines()
+    assert lines[2] == "| prefill:1x8 | 2.00 (1.50) | 3.00 |  |"
+
+
 def test_a_figure_is_repeated_until_three_samples_agree():
     figure = settled(10, ours=[50, 100, 104, 101, 102, 999])["ours"]
     assert figure == (102, True, [50, 100, 104, 101, 102])
