@@ -39,6 +39,13 @@ class WgmmaKernel(PtxKernel):
     def cluster(self) -> int:
         return self.split
 
+    @property
+    def takes_groups(self) -> bool:
+        # A group's tiles narrow their MMAs in steps, and need no sizes between those.
+        is_between_steps = self.tile.uses_wgmma and self.tile.block_m % WIDTH_STEP > 0
+        shares_tiles = self.streams or self.tile.overlaps
+        return not (is_between_steps or shares_tiles or self.tile in _DENSE_TILES)
+
     def declines(self, problem: Problem, target: Target) -> str | None:
         if target.capability != 90:
             return f"wgmma needs sm_90, not {target.arch}"
@@ -46,10 +53,8 @@ class WgmmaKernel(PtxKernel):
             return reason
         if self.rounds_to_fp8 and (reason := fp8.obstacle(problem)):
             return reason
-        if problem.form != "dense" and self.tile.block_m % WIDTH_STEP and self.tile.uses_wgmma:
-            return "a group's tiles narrow their MMAs instead"
-        if problem.form != "dense" and self.tile in DENSE_TILES:
-            return "the tile is for plain and dual GEMMs"
+        if problem.form != "dense" and not self.takes_groups:
+            return "the kernel is for plain and dual GEMMs"
         if problem.a_gathered:
             prepass = self.tile.prepass(problem)
             if prepass is None:
@@ -63,8 +68,6 @@ class WgmmaKernel(PtxKernel):
             return reason
         if self.tile.stages(problem, target) < self.tile.fewest_stages:
             return "too few stages of the tile fit in smem"
-        if (self.streams or self.tile.overlaps) and problem.form != "dense":
-            return "stream-K and overlapping tiles are for plain and dual GEMMs"
         return None
 
     def can_quantize_out(self, problem: Problem, target: Target) -> bool:
@@ -96,8 +99,8 @@ def _lack_of_registers(tile: TileConfig, problem: Problem) -> str | None:
 
 
 # These have been timed only in plain and dual GEMMs, so groups do not get them.
-DENSE_TILES = (
-    TileConfig(144, 128),
+_DENSE_TILES = (
+    *(TileConfig(144, 128, route) for route in ("plain", "fp8")),
     *(TileConfig(m, 192, "permuted") for m in (64, 80, 96, 112)),
     *(TileConfig(m, 256, "permuted") for m in (112, 128)),
     TileConfig(128, 256, "fp8"),
@@ -117,7 +120,7 @@ TILES = (
     *(TileConfig(m, 128, "fp8") for m in (96, 128, 160, 192, 224, 256)),
     *(TileConfig(m, 192, "fp8") for m in (64, 80, 96, 128, 160)),
     *(TileConfig(m, 256, "fp8") for m in (48, 64, 80, 96)),
-    *DENSE_TILES,
+    *_DENSE_TILES,
 )
 
 

@@ -5,7 +5,7 @@ import itertools
 from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.checking.cases import experts, listed
 from hybrid_fp4.core.target import ARCHITECTURES
-from hybrid_fp4.ptx_kernels.wgmma.kernel import DENSE_TILES, WgmmaKernel
+from hybrid_fp4.ptx_kernels.wgmma.kernel import WgmmaKernel
 
 _ANY_EXPERTS = experts(1, 8, 32, [1]).problem
 # These options are those of cases that are compiled anyway.
@@ -16,9 +16,7 @@ _LISTED |= {"a_row_scales": True, "b_row_scales": True}
 
 
 def narrows(kernel):
-    if not isinstance(kernel, WgmmaKernel) or kernel.split > 2:
-        return False
-    if kernel.streams or kernel.tile.overlaps or kernel.tile in DENSE_TILES:
+    if not isinstance(kernel, WgmmaKernel) or kernel.split > 2 or not kernel.takes_groups:
         return False
     return len(kernel.tile.widths(_ANY_EXPERTS)) > 1
 
