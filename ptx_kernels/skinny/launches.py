@@ -1,6 +1,5 @@
 """The launch of `csrc/skinny/skinny_gemm.cu` for a problem, a tile and a split of K."""
 
-from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.groups import (
@@ -27,7 +26,8 @@ def describe(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
         "REGISTERS": tile.registers(problem),
     }
     smem_bytes = tile.smem_bytes(problem, split)
-    if ceil_div(ctas, target.sms) < per_sm:
+    # ptxas may stay so far below the limit of registers that an SM holds more than `per_sm` CTAs.
+    if ctas <= per_sm * target.sms:
         smem_bytes = max(smem_bytes, smem_against_crowding(ctas, target))
     gemm = Launch(
         Source("skinny/skinny_gemm.cu", tuple(defines.items())),

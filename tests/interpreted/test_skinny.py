@@ -3,8 +3,9 @@
 import pytest
 
 from hybrid_fp4.core.checking.cases import dense, experts, listed
-from hybrid_fp4.core.target import ARCHITECTURES
+from hybrid_fp4.core.target import ARCHITECTURES, RESERVED_SMEM_BYTES
 from hybrid_fp4.dispatch import registry
+from hybrid_fp4.ptx_kernels.skinny import kernel as skinny
 from tests.ptxsim import Device
 from tests.support.gemm_checks import assert_every_weight_is_exact, assert_right
 from tests.support.interpreter import run, with_schedules
@@ -45,3 +46,17 @@ def test_the_choice_for_12_tokens_leaves_few_sms_idle(n):
     (launch,) = registry.candidates("ptx", problem, HOPPER)[0].program(problem, HOPPER).launches
     assert launch.source.entry == "skinny_gemm"
     assert -launch.blocks % HOPPER.sms <= launch.blocks // 16
+
+
+@pytest.mark.parametrize("a_format", ["bf16", "fp4"])
+@pytest.mark.parametrize("share", [1, 2, 3, 4])
+def test_smem_alone_spreads_one_wave_evenly(share, a_format):
+    """Registers cannot be relied on for that, since ptxas may use fewer than the limit."""
+    room, fitting = HOPPER.smem_bytes + RESERVED_SMEM_BYTES, set()
+    for kernel in skinny.KERNELS:
+        n = share * 128 * kernel.tile.weight_rows // kernel.split
+        problem = dense(8, n, 4096, a_format=a_format).problem
+        if kernel.tile.ctas_per_sm(problem, HOPPER, kernel.split) >= share:
+            (launch,) = kernel.program(problem, HOPPER).launches
+            fitting.add(room // (launch.smem_bytes + RESERVED_SMEM_BYTES))
+    assert fitting == {share}
