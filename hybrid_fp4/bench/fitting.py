@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.bench.suites import Job, parse_shape
 from hybrid_fp4.core.cost_model import CONSTANTS, CONSTANTS_PATH, constants_for
 from hybrid_fp4.core.kernel import Kernel
 from hybrid_fp4.core.problem import Problem
@@ -32,6 +32,7 @@ _OUTLIER = 0.03
 # Kernels whose estimates differ by about this share both count as chosen, so the loss is smooth.
 _TIE = 0.015
 _CHOICE_WEIGHT = 8
+_ELEMENTWISE = 1.8  # The microseconds that `--with-elementwise` adds to a call on an H200.
 
 
 class Sample(NamedTuple):
@@ -39,19 +40,20 @@ class Sample(NamedTuple):
     target: Target
     kernel: Kernel
     microseconds: float
+    with_elementwise: bool = False
 
     def estimate(self) -> float:
-        return self.kernel.estimate(self.problem, self.target)
+        own = self.kernel.estimate(self.problem, self.target)
+        return own + _ELEMENTWISE * self.with_elementwise
 
 
-def append_samples(
-    path: Path, problem: Problem, target: Target, times: Mapping[Kernel, float]
-) -> None:
+def append_samples(path: Path, job: Job, target: Target, times: Mapping[Kernel, float]) -> None:
     """One line of JSON for each kernel."""
+    problem = job.problem
     with path.open("a") as file:
         for kernel, time in times.items():
             fields = [str(problem), problem.a_format, list(target), kernel.name, round(time, 2)]
-            print(json.dumps(fields), file=file)
+            print(json.dumps([*fields, job.with_elementwise]), file=file)
 
 
 def read_samples(paths: Iterable[Path]) -> list[Sample]:
@@ -59,10 +61,11 @@ def read_samples(paths: Iterable[Path]) -> list[Sample]:
     kernels = {kernel.name: kernel for family in registry.FAMILIES for kernel in family.kernels}
     samples = []
     for path in paths:
-        for shape, a_format, target, name, time in map(json.loads, path.read_text().splitlines()):
+        for line in path.read_text().splitlines():
+            shape, a_format, target, name, *timing = json.loads(line)
             if name in kernels:
                 problem = parse_shape(shape, a_format)._replace(allow_fp8=True)
-                samples.append(Sample(problem, _target_from(target), kernels[name], time))
+                samples.append(Sample(problem, _target_from(target), kernels[name], *timing))
     return [s for s in samples if s.kernel.declines(s.problem, s.target) is None]
 
 
@@ -132,7 +135,7 @@ def regrets(samples: Sequence[Sample]) -> list[float]:
 def _by_problem(samples: Sequence[Sample]) -> list[list[int]]:
     indices = defaultdict(list)
     for index, sample in enumerate(samples):
-        indices[sample.problem, sample.target].append(index)
+        indices[sample.problem, sample.target, sample.with_elementwise].append(index)
     return list(indices.values())
 
 

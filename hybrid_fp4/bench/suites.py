@@ -123,6 +123,12 @@ _DECODE_LAYERS = (
     "gemm {}x28672x2048",
     "gemm {}x256x4096",
     "dual_gemm {}x5632x2048",
+    "gemm {}x4096x12288",
+    "dual_gemm {}x8960x1536",
+    "gemm {}x1536x8960",
+    "gemm {}x2048x4096",
+    "dual_gemm {}x17408x5120",
+    "gemm {}x7168x5120",
 )
 _DECODE_TOKENS = (1, 4, 8, 11, 16, 24, 32, 56, 88, 144)
 FIT_DECODE = [

@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     for problem, kernels in tqdm(shortlists.items(), leave=False, disable=None):
         times = tuner.time_kernels(jobs[problem], kernels, target, device)
         if options.times:
-            fitting.append_samples(options.times, problem, target, times)
+            fitting.append_samples(options.times, jobs[problem], target, times)
         entry = tuner.table_entry(times)
         if path:
             tuning.update_table(path, target.name, {tuning.key_of(problem): entry})

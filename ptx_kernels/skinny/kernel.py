@@ -67,8 +67,9 @@ def _unsuited(problem: Problem, target: Target) -> str | None:
         return f"more than {_MOST_TOKENS} tokens"
     if problem.form == "experts" and problem.shapes[0][2] < _SHORTEST_EXPERTS_K:
         return "K is so short that each CTA's start would take much of its time"
-    if problem.form == "dense" and not problem.dual and problem.tokens_per_matrix <= _FEWEST_TOKENS:
-        # The estimates miss that a direct kernel is then up to 8% faster on an H200.
+    is_plain = problem.form == "dense" and not problem.dual
+    if is_plain and problem.tokens_per_matrix <= _FEWEST_TOKENS and target.dram_speedup == 1:
+        # The estimates describe an H200, and miss that a direct kernel is then faster on an H100.
         tiles = problem.count * ceil_div(problem.shapes[0][1], COMB_ROWS)
         if tiles <= 2 * target.sms and tiles > _EVEN_SHARE * round_up(tiles, target.sms):
             return "a direct kernel's tiles fill the SMs as evenly, and need no smem"

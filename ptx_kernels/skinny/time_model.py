@@ -28,8 +28,17 @@ def estimate(problem: Problem, target: Target, tile: TileConfig, split: int) -> 
     reading = _TIMES.dram_byte * traffic_of(problem).weight_bytes
     # A launch of several waves ends with one that seldom fills the GPU.
     last_wave = _TIMES.last_wave * waits[0][1] * (ctas > target.sms * per_sm)
-    launch = _TIMES.launch + _TIMES.cluster * (split > 1)
+    launch = _TIMES.launch + _first_fill_time(problem, tile, split, min(ctas / target.sms, per_sm))
+    if split > 1:
+        most_sums = max(run.tokens for run in runs) * tile.weight_rows
+        launch += _TIMES.cluster + _TIMES.sent_sum * most_sums
     return launch + last_wave + soft_max(working, reading, _TIMES.sharpness)
+
+
+def _first_fill_time(problem: Problem, tile: TileConfig, split: int, resident_ctas: float) -> float:
+    """An SM's warps ask for their whole rings at once, which delays each one's first strip."""
+    turns = ceil_div(problem.shapes[0][2], BLOCK_K * split * tile.warps)
+    return _TIMES.first_strip * resident_ctas * tile.warps * tile.strips * min(tile.stages, turns)
 
 
 def _step_time(tile: TileConfig, tokens: int, a_format: str) -> float:

@@ -5,7 +5,7 @@ import torch
 
 import hybrid_fp4 as fp4
 from hybrid_fp4.bench import fitting, tuner
-from hybrid_fp4.bench.suites import parse_shape
+from hybrid_fp4.bench.suites import Job, parse_shape
 from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.cost_model import CONSTANTS, overflow_chance
 from hybrid_fp4.core.target import ARCHITECTURES
@@ -51,6 +51,23 @@ def test_few_tokens_get_a_family_built_for_them_and_the_tuner_tries_the_others(s
     assert [registry.family_of(kernel).name for kernel in kernels] == families
 
 
+@pytest.mark.parametrize(
+    ("gpu", "shape", "a_format", "family"),
+    [
+        ("NVIDIA H200", "16x4096x14336", "fp4", "skinny"),
+        ("NVIDIA H200", "12x2048x8192", "fp4", "skinny"),
+        ("NVIDIA H200", "1x256x4096", "fp4", "skinny"),
+        ("NVIDIA H200", "1x12288x4096", "bf16", "skinny"),
+        ("NVIDIA H200", "1x7168x16384", "fp4", "skinny"),
+        ("NVIDIA H100 80GB HBM3", "1x7168x16384", "fp4", "direct"),
+        ("NVIDIA H200", "1x4096x14336", "bf16", "direct"),
+    ],
+)
+def test_few_tokens_get_the_family_that_was_fastest_on_the_card(gpu, shape, a_format, family):
+    kernel = plan.untuned_choice(parse_shape(shape, a_format), HOPPER.with_card(gpu))
+    assert registry.family_of(kernel).name == family
+
+
 def test_few_experts_get_tiles_with_room_for_a_busier_one():
     """With 256 weight rows, one tile for each expert fills a wave, and another starts a second."""
     problem = parse_shape("grouped_gemm 512x4096x3584 E=8", "bf16")
@@ -75,6 +92,15 @@ def test_times_without_a_bandwidth_get_that_of_their_card(tmp_path):
     assert sample.target == HOPPER._replace(name="NVIDIA H200", dram_speedup=1.4)
 
 
+def test_times_after_an_elementwise_kernel_compete_only_with_each_other(tmp_path):
+    problem, path = parse_shape("8x4096x4096", "bf16"), tmp_path / "times"
+    chosen, other = registry.candidates("ptx", problem, HOPPER)[:2]
+    for with_elementwise, times in ((False, (4.0, 5.0)), (True, (7.5, 6.0))):
+        job = Job("fit", problem, with_elementwise=with_elementwise)
+        fitting.append_samples(path, job, HOPPER, {chosen: times[0], other: times[1]})
+    assert fitting.regrets(fitting.read_samples([path])) == [1.0, 1.25]
+
+
 def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):
     table, path = CONSTANTS["sm_90"]["wgmma"], tmp_path / "times"
     for name, value in vars(table).items():
@@ -83,9 +109,8 @@ def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monke
     for m in (200, 640, 4096):
         problem = parse_shape(f"{m}x4096x4096", "bf16")
         kernels = registry.candidates("ptx", problem, HOPPER)[:12]
-        fitting.append_samples(
-            path, problem, HOPPER, {k: k.estimate(problem, HOPPER) for k in kernels}
-        )
+        times = {kernel: kernel.estimate(problem, HOPPER) for kernel in kernels}
+        fitting.append_samples(path, Job("fit", problem), HOPPER, times)
     samples = fitting.read_samples([path])
     table.mma_token *= 1.5
     assert max(sample.estimate() / sample.microseconds for sample in samples) > 1.2
