@@ -22,7 +22,8 @@ Qwen3-30B-A3B's gate and up: 128 of them, with N = 768 and K = 2048, of which a 
 
 A name holds the family, then the tile as tokens by weight rows. `decode`, `scaled` and `sliced` are
 [Triton's](architecture.md#the-triton-kernels), and the rest are PTX. Only the choices for sm_90
-rest on [measurements](verification.md) of the card itself.
+rest on [measurements](verification.md) of the card itself. They are an H100's; an H200 gives more
+of the fewest tokens to the skinny family.
 
 `scripts/map` writes this page, and a test holds it against the dispatcher.
 """

@@ -60,10 +60,13 @@ def constants_for(family: str, target: Target) -> SimpleNamespace:
 
 
 @functools.lru_cache(maxsize=256)
-def tiles_of(problem: Problem, block_m: int, block_n: int) -> tuple[Tiles, ...]:
+def tiles_of(
+    problem: Problem, block_m: int, block_n: int, n_alignment: int = 1
+) -> tuple[Tiles, ...]:
+    """The tiles cover N rounded up to `n_alignment`, as in a `Schedule`."""
     return tuple(
         Tiles(
-            matrices * ceil_div(m, block_m) * ceil_div(n, block_n),
+            matrices * ceil_div(m, block_m) * ceil_div(round_up(n, n_alignment), block_n),
             ceil_div(m, ceil_div(m, block_m)),
             k,
         )

@@ -22,7 +22,7 @@ class Target(NamedTuple):
     """The most shared memory that one block may ask for."""
     name: str = ""
     dram_speedup: float = 1.0
-    """Its bandwidth over that of the H100, which the estimates describe."""
+    """Its bandwidth over that of an H100."""
     max_cluster: int = MAX_CLUSTER
     """The most CTAs in a cluster. It is lower on a MIG slice or in a green context of few SMs."""
     stand_in: "Target | None" = None

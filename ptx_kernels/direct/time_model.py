@@ -6,6 +6,7 @@ from hybrid_fp4.core.arithmetic import ceil_div
 from hybrid_fp4.core.cost_model import constants_for, makespan, soft_max, tiles_of, traffic_of
 from hybrid_fp4.core.problem import Problem
 from hybrid_fp4.core.rates import rates_of
+from hybrid_fp4.core.scale_layout import ATOM_ROWS
 from hybrid_fp4.core.target import WARP_SCHEDULERS, Target
 from hybrid_fp4.ptx_kernels.direct.tile import BLOCK_K, TileConfig
 
@@ -14,7 +15,7 @@ def estimate(problem: Problem, target: Target, tile: TileConfig) -> float:
     """The longest of three times: to read the weights, for the busiest SM to issue its
     instructions, and for the CTAs to wait on their loads one after the other."""
     times, rates = constants_for("direct", target), rates_of(target)
-    runs = tiles_of(problem, tile.block_m, tile.block_n(problem))
+    runs = tiles_of(problem, tile.block_m, tile.block_n(problem), ATOM_ROWS)
     issues, waits = [], []
     # Every CTA searches for its own tile, so the cost grows with the number of waves.
     start = times.cta + times.search * (problem.form != "dense")

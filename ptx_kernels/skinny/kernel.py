@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from hybrid_fp4.core.arithmetic import ceil_div, round_up
+from hybrid_fp4.core.arithmetic import round_up
 from hybrid_fp4.core.kernel import Family
 from hybrid_fp4.core.problem import Problem
-from hybrid_fp4.core.scale_layout import COMB_ROWS
+from hybrid_fp4.core.scale_layout import ATOM_ROWS, COMB_ROWS
 from hybrid_fp4.core.target import Target
 from hybrid_fp4.ptx_kernels.base import PtxKernel, oversized_cluster, unaligned_rows
 from hybrid_fp4.ptx_kernels.runtime.launch import Program
@@ -69,8 +69,8 @@ def _unsuited(problem: Problem, target: Target) -> str | None:
         return "K is so short that each CTA's start would take much of its time"
     is_plain = problem.form == "dense" and not problem.dual
     if is_plain and problem.tokens_per_matrix <= _FEWEST_TOKENS and target.dram_speedup == 1:
-        # The estimates describe an H200, and miss that a direct kernel is then faster on an H100.
-        tiles = problem.count * ceil_div(problem.shapes[0][1], COMB_ROWS)
+        # The estimates were fitted on an H200. With an H100's bandwidth a direct kernel is faster.
+        tiles = problem.count * round_up(problem.shapes[0][1], ATOM_ROWS) // COMB_ROWS
         if tiles <= 2 * target.sms and tiles > _EVEN_SHARE * round_up(tiles, target.sms):
             return "a direct kernel's tiles fill the SMs as evenly, and need no smem"
     return None

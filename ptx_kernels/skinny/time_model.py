@@ -12,7 +12,8 @@ _TIMES = CONSTANTS["sm_90"]["skinny"]
 def estimate(problem: Problem, target: Target, tile: TileConfig, split: int) -> float:
     """The longest of three times: to read the weights, for the busiest SM to issue its
     instructions, and for the CTAs to take their turns along K, wave after wave."""
-    runs = tiles_of(problem, tile.block_m, tile.schedule(problem).block_n)
+    schedule = tile.schedule(problem)
+    runs = tiles_of(problem, schedule.block_m, schedule.block_n, schedule.n_alignment)
     ctas = split * sum(number for number, _, _ in runs)
     per_sm = tile.ctas_per_sm(problem, target, split)
     search = _TIMES.search * (problem.form != "dense")

@@ -68,6 +68,24 @@ def test_few_tokens_get_the_family_that_was_fastest_on_the_card(gpu, shape, a_fo
     assert registry.family_of(kernel).name == family
 
 
+@pytest.mark.parametrize("shape", ["1x14784x4096", "dual_gemm 1x7392x8192", "8x2112x7168"])
+def test_estimates_count_the_tiles_that_pad_n_to_whole_atoms(shape):
+    """Without the padding, one tile size seems to fill the 132 SMs exactly, and needs more."""
+    target, problem = HOPPER.with_card("NVIDIA H200"), parse_shape(shape, "bf16")
+    ((m, n, k),) = problem.shapes
+    padded = problem._replace(shapes=((m, round_up(n, 128), k),))
+    kernels = [
+        kernel
+        for kernel in registry.candidates("ptx", problem, target)
+        if registry.family_of(kernel).name in ("skinny", "direct")
+    ]
+    assert len(kernels) > 20
+    for kernel in kernels:
+        # The padding is not read from DRAM, so it saves at most its share of the time.
+        ratio = kernel.estimate(problem, target) / kernel.estimate(padded, target)
+        assert n / round_up(n, 128) <= ratio <= 1, kernel.name
+
+
 def test_few_experts_get_tiles_with_room_for_a_busier_one():
     """With 256 weight rows, one tile for each expert fills a wave, and another starts a second."""
     problem = parse_shape("grouped_gemm 512x4096x3584 E=8", "bf16")
@@ -98,7 +116,9 @@ def test_times_after_an_elementwise_kernel_compete_only_with_each_other(tmp_path
     for with_elementwise, times in ((False, (4.0, 5.0)), (True, (7.5, 6.0))):
         job = Job("fit", problem, with_elementwise=with_elementwise)
         fitting.append_samples(path, job, HOPPER, {chosen: times[0], other: times[1]})
-    assert fitting.regrets(fitting.read_samples([path])) == [1.0, 1.25]
+    samples = fitting.read_samples([path])
+    assert fitting.regrets(samples) == [1.0, 1.25]
+    assert samples[2].estimate() > samples[0].estimate() == chosen.estimate(problem, HOPPER)
 
 
 def test_fitting_recovers_a_constant_from_the_times_that_it_gave(tmp_path, monkeypatch):
